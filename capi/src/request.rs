@@ -1,0 +1,150 @@
+//! `cl_request`: the prompt, sampler and reply of one request with a nonce.
+
+use crate::ffi::{self, Failure, cl_bytes, cl_status};
+use crate::provider::cl_provider;
+use protocol::provider::{Prefix, Session};
+use protocol::spec::Route;
+use std::ffi::c_char;
+
+/// `/v1/chat/completions`
+pub const CL_ROUTE_CHAT: u32 = 1;
+/// `/v1/completions`
+pub const CL_ROUTE_COMPLETION: u32 = 2;
+
+pub(crate) fn route_of(route: u32) -> ffi::Result<Route> {
+    match route {
+        CL_ROUTE_CHAT => Ok(Route::Chat),
+        CL_ROUTE_COMPLETION => Ok(Route::Completion),
+        _ => Err(Failure::argument("`route` is no CL_ROUTE_ constant")),
+    }
+}
+
+/// One request that gets a receipt: cl_request_start, cl_sample until it is done, then cl_commit.
+pub struct cl_request(Session);
+
+/// What an engine needs to know of a request.
+#[repr(C)]
+pub struct cl_request_info {
+    /// The tokens to evaluate, valid as long as the request.
+    pub prompt: *const u32,
+    /// How many there are.
+    pub prompt_length: usize,
+    /// Whether the response is `text/event-stream`, and not `application/json`.
+    pub stream: bool,
+    /// Whether the client allows a cached prefix.
+    pub reuse_prefix: bool,
+}
+
+/// What came of one set of logits.
+#[repr(C)]
+pub struct cl_step {
+    /// The token to evaluate next.
+    pub token: u32,
+    /// Whether the reply is over. Then the token is not evaluated.
+    pub done: bool,
+    /// Bytes to send to the client now: none unless the response is streamed.
+    pub chunk: cl_bytes,
+}
+
+/// Parses a request body, and renders and tokenises its prompt. `*request` is null if it asks for no receipt, and the
+/// engine then serves it as usual.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_request_new(
+    provider: *const cl_provider,
+    route: u32,
+    body: *const u8,
+    body_size: usize,
+    request: *mut *mut cl_request,
+) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe {
+        ffi::guard_into(request, || {
+            let session =
+                ffi::shared(provider, "provider")?.0.accept(route_of(route)?, ffi::slice(body, body_size, "body")?)?;
+            Ok(session.map_or(std::ptr::null_mut(), |session| ffi::handle(cl_request(session))))
+        })
+    }
+}
+
+/// Frees a request, and stops tracing its sequence. A receipt that it gave can still be opened.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_request_free(request: *mut cl_request) {
+    // SAFETY: the caller's contract.
+    unsafe { ffi::free(request) }
+}
+
+/// Gives the prompt, and how the response is sent.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_request_describe(request: *const cl_request, info: *mut cl_request_info) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe {
+        ffi::guard_into(info, || {
+            let session = &ffi::shared(request, "request")?.0;
+            let (prompt, parsed) = (session.prompt(), session.request());
+            Ok(cl_request_info {
+                prompt: prompt.as_ptr(),
+                prompt_length: prompt.len(),
+                stream: parsed.stream,
+                reuse_prefix: parsed.reuse_prefix,
+            })
+        })
+    }
+}
+
+/// Reserves room in the ring, and starts to trace a sequence. If its cache still holds the first `cached_positions`
+/// of an earlier request, pass the id that cl_commit gave for that one; otherwise pass zeros. The engine keeps
+/// `*reused_positions` of them and computes all later ones.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_request_start(
+    request: *mut cl_request,
+    sequence: i32,
+    cached_trace: u64,
+    cached_positions: u32,
+    reused_positions: *mut u32,
+) -> cl_status {
+    let prefix = Prefix { trace: cached_trace, positions: cached_positions as usize };
+    // SAFETY: the caller's contract.
+    unsafe {
+        ffi::guard_into(reused_positions, || Ok(ffi::exclusive(request, "request")?.0.start(sequence, prefix)? as u32))
+    }
+}
+
+/// Draws the next token from the last position's logits, in place of the engine's own sampler.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_sample(
+    request: *mut cl_request,
+    logits: *const f32,
+    count: usize,
+    step: *mut cl_step,
+) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe {
+        ffi::guard_into(step, || {
+            let step = ffi::exclusive(request, "request")?.0.sample(ffi::slice(logits, count, "logits")?)?;
+            Ok(cl_step { token: step.token, done: step.done, chunk: cl_bytes::new(step.chunk) })
+        })
+    }
+}
+
+/// Signs the receipt of a finished reply, and gives the trace's id and the rest of the response. `extra` is null, or a
+/// JSON object of top-level fields to add, such as timings; clients do not check those.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_commit(
+    request: *mut cl_request,
+    extra: *const c_char,
+    trace: *mut u64,
+    response: *mut cl_bytes,
+) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe {
+        ffi::guard_into(response, || {
+            let extra = if extra.is_null() { "{}" } else { ffi::text(extra, "extra")? };
+            let extra = serde_json::from_str(extra)
+                .map_err(|error| Failure::argument(format!("`extra` is no JSON object: {error}")))?;
+            let trace = ffi::output(trace)?;
+            let (id, rest) = ffi::exclusive(request, "request")?.0.commit(extra)?;
+            trace.write(id);
+            Ok(cl_bytes::new(rest))
+        })
+    }
+}

@@ -1,0 +1,200 @@
+//! `commitllm chat`: one request, and its audit.
+
+use crate::files::Draft;
+use crate::http::{Refusal, Server};
+use crate::report::{self, Bar};
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use commitllm::spec::Route;
+use commitllm::verifier::{Code, Outcome, Verdict, Verifier};
+use commitllm::wire::envelope::Kind;
+use commitllm::wire::{BundleWriter, Challenge, Exchange, Level, ResponseReader};
+use serde_json::json;
+use std::io::{BufRead, BufReader, BufWriter, IsTerminal, Read, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Args)]
+pub struct Options {
+    /// The server, with or without /v1
+    #[arg(long)]
+    url: String,
+    #[command(flatten)]
+    trust: crate::Trust,
+    /// How much to open
+    #[arg(long, value_enum, default_value_t = Audit::Routine)]
+    audit: Audit,
+    /// The positions that a deep audit opens [default: all]
+    #[arg(long, value_name = "START..END", value_parser = parse_range)]
+    positions: Option<Level>,
+    /// The most tokens in the reply [default: what the context holds]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_tokens: Option<u32>,
+    /// 0 is greedy [default: the model's]
+    #[arg(long, value_name = "T", value_parser = parse_finite)]
+    temperature: Option<f64>,
+    /// Fixes the draws [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u32>,
+    /// A system prompt
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// The server's API key
+    #[arg(long, value_name = "TOKEN", env = "COMMITLLM_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// Keep the audit for `verify`. The file reveals the conversation
+    #[arg(long, value_name = "BUNDLE")]
+    save: Option<PathBuf>,
+    /// Replace the bundle if it exists
+    #[arg(long, requires = "save")]
+    force: bool,
+    /// What to ask, or - to read it from standard input
+    prompt: String,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Audit {
+    /// A random cell in every segment, one KV head a layer
+    Routine,
+    /// Every head, and one position through all layers
+    Full,
+    /// Every cell
+    Deep,
+}
+
+fn parse_range(text: &str) -> Result<Level> {
+    let (start, end) = text.split_once("..").context("write it as START..END, such as 0..100")?;
+    let bound = |text: &str, default| if text.is_empty() { Ok(default) } else { text.parse() };
+    let (start, end) = (bound(start, 0)?, bound(end, u32::MAX)?);
+    ensure!(start < end, "the range is empty");
+    Ok(Level::Deep { start, end })
+}
+
+fn parse_finite(text: &str) -> Result<f64> {
+    Some(text.parse::<f64>()?).filter(|number| number.is_finite()).context("it is not a finite number")
+}
+
+/// Sends the request, and shows a streamed reply as it comes.
+fn ask(server: &Server, request: Vec<u8>, stream: bool) -> Result<Exchange> {
+    let waiting = (!stream).then(|| Bar::spinner("Waiting for the reply"));
+    let body = server.post("chat/completions", &request, None).map_err(|error| match error.downcast_ref() {
+        Some(Refusal { status: 400, message }) => match message.strip_prefix("not supported: ") {
+            Some(feature) => commitllm::Error::Unsupported(feature.into()).into(),
+            None => error,
+        },
+        _ => error,
+    })?;
+    let mut body = BufReader::new(body.take(ResponseReader::LIMIT as u64 + 1));
+    let (mut response, mut reader, mut start) = (Vec::new(), ResponseReader::new(Route::Chat), 0);
+    while body.read_until(b'\n', &mut response).context("the response broke off")? > 0 {
+        if stream {
+            // What is malformed here is rejected when the whole response is checked.
+            report::print(&reader.line(response[start..].trim_ascii_end()).unwrap_or_default())?;
+        }
+        start = response.len();
+    }
+    drop(waiting);
+    Ok(Exchange { route: Route::Chat, request, response, received_at: commitllm::now() })
+}
+
+/// Copies what is read into a bundle. A failure to write is the client's own, so it must not look like a missing opening.
+struct Tee<'a, R> {
+    source: R,
+    copy: &'a mut dyn Write,
+    written: std::io::Result<()>,
+}
+
+impl<R: Read> Read for Tee<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        if self.written.is_ok() {
+            self.written = self.copy.write_all(&buffer[..count]);
+        }
+        Ok(count)
+    }
+}
+
+fn audit(
+    server: &Server,
+    verifier: &Verifier,
+    exchange: &Exchange,
+    (challenge, body): &(Challenge, Vec<u8>),
+    copy: &mut dyn Write,
+) -> Result<Verdict> {
+    // A provider has a minute to begin, and must then keep up 50 kB/s on average.
+    let minute = Duration::from_secs(60);
+    let patience = (minute, minute + Duration::from_secs(verifier.opening_limit(exchange, challenge)? / 50_000));
+    let bar = Bar::new("Auditing");
+    let progress = |done, total| bar.set(done, total);
+    match server.post("commitllm/open", body, Some(patience)) {
+        Ok(source) => {
+            let mut opening = Tee { source: BufReader::with_capacity(1 << 16, source), copy, written: Ok(()) };
+            let verdict = verifier.verify(exchange, challenge, &mut opening, &progress)?;
+            opening.written.context("cannot write the bundle")?;
+            Ok(verdict)
+        }
+        Err(error) => {
+            let mut verdict = verifier.verify(exchange, challenge, std::io::empty(), &progress)?;
+            if verdict.code == Code::NoOpening {
+                verdict.message = format!("the provider gave no opening: {error:#}");
+            }
+            Ok(verdict)
+        }
+    }
+}
+
+/// Returns the verdict, and whether the reply has been shown.
+pub fn run(options: &Options, json: bool) -> Result<(Verdict, bool)> {
+    ensure!(options.positions.is_none() || options.audit == Audit::Deep, "--positions needs --audit deep");
+    let level = match options.audit {
+        Audit::Routine => Level::Routine,
+        Audit::Full => Level::Full,
+        Audit::Deep => options.positions.unwrap_or(Level::EVERYTHING),
+    };
+    let server = Server::new(&options.url, options.api_key.clone())?;
+    let draft = options.save.as_deref().map(|path| Draft::new(path, Kind::Bundle, options.force)).transpose()?;
+    let verifier = options.trust.verifier()?;
+
+    let prompt = match options.prompt.as_str() {
+        "-" => std::io::read_to_string(std::io::stdin()).context("cannot read the prompt")?,
+        text => text.into(),
+    };
+    let system = options.system.iter().map(|text| json!({"role": "system", "content": text}));
+    let messages: Vec<_> = system.chain([json!({"role": "user", "content": prompt})]).collect();
+    let stream = !json && std::io::stdout().is_terminal();
+    let mut body = json!({"messages": messages, "stream": stream, "max_tokens": options.max_tokens, "temperature": options.temperature});
+    if let Some(seed) = options.seed {
+        body["seed"] = seed.into();
+    }
+    let exchange = ask(&server, verifier.prepare(Route::Chat, body.to_string().as_bytes())?, stream)?;
+
+    let checked = verifier.check(&exchange)?;
+    let (mut verdict, challenge) = match checked.verdict {
+        Outcome::Unaudited => match verifier.challenge(&exchange, level) {
+            Ok(challenge) => (checked, Some(challenge)),
+            // The reply is paid for, so it is still shown and saved.
+            Err(error) => (
+                Verdict { verdict: Outcome::Unsupported, code: Code::Feature, message: error.to_string(), ..checked },
+                None,
+            ),
+        },
+        _ => (checked, None),
+    };
+    let (model, asked) = (&verifier.description().identity, challenge.as_ref().map(|(challenge, _)| challenge));
+    let mut bundle =
+        draft.map(|draft| BundleWriter::new(BufWriter::new(draft), model, &exchange, asked)).transpose()?;
+    if let Some(challenge) = &challenge {
+        let sink = &mut std::io::sink();
+        verdict = audit(
+            &server,
+            &verifier,
+            &exchange,
+            challenge,
+            bundle.as_mut().map_or(sink, |bundle| bundle as &mut dyn Write),
+        )?;
+    }
+    if let Some(bundle) = bundle {
+        bundle.finish().and_then(|file| Ok(file.into_inner()?)).context("cannot write the bundle")?.keep()?;
+    }
+    Ok((verdict, stream))
+}

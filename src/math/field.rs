@@ -1,0 +1,104 @@
+//! The field of integers modulo 2^61 − 1, in which Freivalds' check runs.
+
+use super::vectorised;
+
+/// The modulus.
+pub const P: u64 = (1 << 61) - 1;
+
+/// An exact product lies strictly within ± this, so no two of them are congruent.
+pub const PRODUCT_LIMIT: u64 = 1 << 60;
+
+/// `value` modulo [`P`].
+#[inline(always)]
+pub fn reduce(value: u128) -> u64 {
+    let folded = (value as u64 & P) + ((value >> 61) as u64 & P) + (value >> 122) as u64;
+    let folded = (folded & P) + (folded >> 61);
+    if folded >= P { folded - P } else { folded }
+}
+
+/// The residue of a value within ±[`P`].
+#[inline(always)]
+pub fn lift(value: i64) -> u64 {
+    (value as u64).wrapping_add((value >> 63) as u64 & P) & P
+}
+
+/// `Σ elements[i] · values[i]` modulo [`P`], for reduced elements and values within ±[`P`].
+pub fn dot(elements: &[u64], values: &[i64]) -> u64 {
+    assert_eq!(elements.len(), values.len());
+    #[cfg(target_arch = "x86_64")]
+    if super::Isa::current() == super::Isa::Avx512 {
+        // SAFETY: `current` names only what the CPU has.
+        return unsafe { super::avx512::field_dot(elements, values) };
+    }
+    dot_scalar(elements, values)
+}
+
+/// [`dot`] on the 64-bit multiplier, which no vector unit short of IFMA beats.
+pub(super) fn dot_scalar(elements: &[u64], values: &[i64]) -> u64 {
+    // 64 terms below 2^122 fit in 128 bits.
+    let partial_sums = elements.chunks(64).zip(values.chunks(64)).map(|(elements, values)| {
+        reduce(elements.iter().zip(values).map(|(&e, &v)| u128::from(e) * u128::from(lift(v))).sum())
+    });
+    reduce(partial_sums.map(u128::from).sum())
+}
+
+vectorised! {
+    /// Whether every value is strictly within ±[`PRODUCT_LIMIT`].
+    pub fn in_range(values: &[i64]) -> bool {
+        values.iter().fold(0, |all, value| all | value.unsigned_abs()) < PRODUCT_LIMIT
+    }
+}
+
+/// Accumulates `Σ rᵢ · rowᵢ` modulo [`P`], for rows whose entries lie within ±2^[`Self::ENTRY_BITS`].
+pub struct RowSum {
+    /// The sums for each 21-bit limb of r.
+    limbs: [Vec<i64>; 3],
+    pending: u32,
+    total: Vec<u64>,
+}
+
+impl RowSum {
+    /// With 21-bit limbs this leaves room for 128 rows between reductions.
+    pub const ENTRY_BITS: u32 = 35;
+
+    /// An empty sum of rows of this length.
+    pub fn new(length: usize) -> Self {
+        Self { limbs: std::array::from_fn(|_| vec![0; length]), pending: 0, total: vec![0; length] }
+    }
+
+    /// Adds `r · row`.
+    pub fn add(&mut self, r: u64, row: &[i64]) {
+        add_limbs(&mut self.limbs, r, row);
+        self.pending += 1;
+        if self.pending == 128 {
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        for (j, total) in self.total.iter_mut().enumerate() {
+            let [low, middle, high] = self.limbs.each_mut().map(|limb| i128::from(std::mem::take(&mut limb[j])));
+            let positive = low + (middle << 21) + (high << 42) + (i128::from(P) << 48);
+            *total = reduce(positive as u128 + u128::from(*total));
+        }
+        self.pending = 0;
+    }
+
+    /// The sum.
+    pub fn finish(mut self) -> Vec<u64> {
+        self.flush();
+        self.total
+    }
+}
+
+vectorised! {
+    fn add_limbs(limbs: &mut [Vec<i64>; 3], r: u64, row: &[i64]) {
+        let [r0, r1, r2] = [0, 21, 42].map(|shift| (r >> shift) as i64 & 0x1f_ffff);
+        let [low, middle, high] = limbs;
+        for (((low, middle), high), &entry) in low.iter_mut().zip(middle).zip(high).zip(row) {
+            *low += r0 * entry;
+            *middle += r1 * entry;
+            *high += r2 * entry;
+        }
+    }
+}

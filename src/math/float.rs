@@ -1,0 +1,122 @@
+//! Floating point from IEEE basic operations in a fixed order, never from the platform's maths library.
+
+/// The unit roundoff of `f32`, in which engines compute.
+pub const U: f64 = 1.0 / (1 << 24) as f64;
+
+/// Adding this to a value within ±2^51 rounds it to an integer, ties to even, and leaves that in the low bits.
+const ROUNDER: f64 = (3_u64 << 51) as f64;
+
+/// The nearest integer to a value within ±2^51, ties to even.
+#[inline(always)]
+pub fn round(value: f64) -> f64 {
+    (value + ROUNDER) - ROUNDER
+}
+
+/// [`round`], as an integer.
+#[inline(always)]
+pub fn round_to_int(value: f64) -> i64 {
+    (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i64
+}
+
+/// 2^`exponent`, for the exponents of normal numbers.
+#[inline(always)]
+pub fn power_of_two(exponent: i64) -> f64 {
+    f64::from_bits((exponent.wrapping_add(1023) as u64) << 52)
+}
+
+/// The least n with `value` < 2^n, for a positive normal value.
+pub fn bit_length(value: f64) -> i64 {
+    (value.to_bits() >> 52) as i64 - 1022
+}
+
+/// Half the distance from an `f16` value to the next one away from zero.
+#[inline(always)]
+pub fn half_ulp_f16(value: f64) -> f64 {
+    let binade = f64::from_bits(value.to_bits() & (0x7ff << 52));
+    larger(binade, power_of_two(-14)) * power_of_two(-11)
+}
+
+/// The larger of two values, or the first if it is NaN.
+#[inline(always)]
+pub fn larger(value: f64, floor: f64) -> f64 {
+    if value < floor { floor } else { value }
+}
+
+/// e^`x` within a relative 1e-11. It is 0 below −700, and stays at e^700 above 700.
+#[inline(always)]
+pub fn exp(x: f64) -> f64 {
+    let clamped = -larger(-larger(x, -700.0), -700.0);
+    let halvings = round(clamped * std::f64::consts::LOG2_E);
+    let r = clamped - halvings * std::f64::consts::LN_2;
+    let mut series = 1.0 / 362_880.0;
+    for factorial in [40_320.0, 5_040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = series * r + 1.0 / factorial;
+    }
+    if x < -700.0 { 0.0 } else { series * power_of_two(round_to_int(halvings)) }
+}
+
+/// `Σ term(a[i], b[i])`. Term i goes to accumulator i mod 16, and the accumulators are folded in halves.
+#[inline(always)]
+pub fn sum_of<A: Copy, B: Copy>(a: &[A], b: &[B], term: impl Fn(A, B) -> f64) -> f64 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b[..a.len()].as_chunks::<16>());
+    let mut lanes = [0.0; 16];
+    for (a, b) in a.iter().zip(b) {
+        for lane in 0..16 {
+            lanes[lane] += term(a[lane], b[lane]);
+        }
+    }
+    if !a_rest.is_empty() {
+        let mut rest = [0.0; 16];
+        for ((lane, &a), &b) in rest.iter_mut().zip(a_rest).zip(b_rest) {
+            *lane = term(a, b);
+        }
+        for lane in 0..16 {
+            lanes[lane] += rest[lane];
+        }
+    }
+    fold_lanes(lanes)
+}
+
+#[inline(always)]
+fn fold_lanes(lanes: [f64; 16]) -> f64 {
+    // Without the barrier LLVM lets the shape of this fold narrow the vectors of the loop before it.
+    let lanes = std::hint::black_box(lanes);
+    let eight: [f64; 8] = std::array::from_fn(|i| lanes[i] + lanes[i + 8]);
+    let four: [f64; 4] = std::array::from_fn(|i| eight[i] + eight[i + 4]);
+    (four[0] + four[2]) + (four[1] + four[3])
+}
+
+/// The dot product, summed as [`sum_of`] does.
+#[inline(always)]
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
+    sum_of(a, b, |a, b| a * b)
+}
+
+/// The largest magnitude among some values: 0 if there are none, NaN if any is NaN.
+#[inline(always)]
+pub fn largest(values: impl Iterator<Item = f64>) -> f64 {
+    // Magnitudes order as their bits do, with NaN above infinity, and an integer maximum vectorises.
+    f64::from_bits(values.fold(0, |most, value| most.max(value.abs().to_bits())))
+}
+
+/// Widens little-endian `f32` values.
+#[inline(always)]
+pub fn widen_f32(bytes: &[u8]) -> Vec<f64> {
+    let mut values = vec![0.0; bytes.len() / 4];
+    for (value, bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
+        *value = f32::from_le_bytes(*bytes).into();
+    }
+    values
+}
+
+/// Widens the bits of an `f16`. Infinities become NaN.
+#[inline(always)]
+pub fn widen_f16(bits: u16) -> f64 {
+    let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
+    let widened = match magnitude {
+        0..0x400 => (magnitude as i32 as f32 * U as f32).to_bits(),
+        0x400..0x7c00 => (magnitude << 13) + (112 << 23),
+        _ => f32::NAN.to_bits(),
+    };
+    f32::from_bits(widened | sign).into()
+}

@@ -1,0 +1,103 @@
+//! Puts a matmul input on a power-of-two grid, so that its product with the weights is an exact integer.
+
+use super::float::{self, power_of_two, round_to_int};
+use super::vectorised;
+
+/// Every supported weight is a multiple of 2^-this, the smallest `f16`.
+pub const WEIGHT_EXPONENT: i64 = 24;
+
+/// Bits that the norms of a weight row and an input share. Their product then stays below 2^60.
+const NORM_BITS: i64 = 59;
+
+/// A matmul input as the engine's kernel saw it.
+pub enum Operand {
+    /// Not rounded.
+    Float(Vec<f64>),
+    /// Equal blocks of codes, each with its scale.
+    Blocks {
+        /// One for each element.
+        codes: Vec<i8>,
+        /// One for each block.
+        scales: Vec<f64>,
+    },
+}
+
+/// An [`Operand`] on its grid.
+pub struct GridInput {
+    /// The elements, in units of 2^-`exponent`.
+    pub values: Vec<i64>,
+    /// The codes, if the operand has any.
+    pub codes: Vec<i8>,
+    /// The scale of each block of codes, in the units of `values`.
+    pub scales: Vec<i64>,
+    /// Sets the grid.
+    pub exponent: i64,
+    /// The operand's Euclidean norm. If that is not finite, the values are all zero.
+    pub norm: f64,
+    /// The norm of what the grid changed.
+    pub error: f64,
+}
+
+impl GridInput {
+    /// Takes the finest grid that suits weight rows whose integer norms are below 2^`weight_bits`.
+    pub fn new(operand: Operand, weight_bits: i64) -> Self {
+        match operand {
+            Operand::Float(values) => {
+                let snapped = snap(&values, &vec![1.0; values.len()], weight_bits);
+                Self { values: snapped.scales, scales: Vec::new(), ..snapped }
+            }
+            Operand::Blocks { codes, scales } => {
+                let snapped = snap(&scales, &square_sums(&codes, scales.len()), weight_bits);
+                Self { values: expand(&codes, &snapped.scales), codes, ..snapped }
+            }
+        }
+    }
+}
+
+vectorised! {
+    fn square_sums(codes: &[i8], blocks: usize) -> Vec<f64> {
+        let mut sums = vec![0.0; blocks];
+        for (sum, block) in sums.iter_mut().zip(codes.chunks_exact(codes.len() / blocks)) {
+            let mut total = 0;
+            for run in block.as_chunks::<32>().0 {
+                total += run.iter().map(|&code| i32::from(code) * i32::from(code)).sum::<i32>();
+            }
+            *sum = total.into();
+        }
+        sums
+    }
+}
+
+vectorised! {
+    /// Rounds the scales of blocks whose codes have the given sums of squares.
+    fn snap(scales: &[f64], squares: &[f64], weight_bits: i64) -> GridInput {
+        let norm = float::sum_of(scales, squares, |scale, square| scale * scale * square).sqrt();
+        let mut input =
+            GridInput { values: Vec::new(), codes: Vec::new(), scales: vec![0; scales.len()], exponent: 0, norm, error: 0.0 };
+        if norm > 0.0 && norm.is_finite() {
+            input.exponent = NORM_BITS - weight_bits - float::bit_length(norm);
+            let (up, down) = (power_of_two(input.exponent), power_of_two(-input.exponent));
+            for ((snapped, &scale), &square) in input.scales.iter_mut().zip(scales).zip(squares) {
+                *snapped = if square == 0.0 { 0 } else { round_to_int(scale * up) };
+            }
+            let moved = |scale: f64| scale - float::round(scale * up) * down;
+            input.error = float::sum_of(scales, squares, |scale, square| moved(scale) * moved(scale) * square).sqrt();
+        }
+        input
+    }
+}
+
+vectorised! {
+    fn expand(codes: &[i8], scales: &[i64]) -> Vec<i64> {
+        let mut values = vec![0; codes.len()];
+        let runs_per_block = codes.len() / scales.len() / 32;
+        let runs = values.as_chunks_mut::<32>().0.iter_mut().zip(codes.as_chunks::<32>().0);
+        for (run, (values, codes)) in runs.enumerate() {
+            let scale = scales[run >> runs_per_block.ilog2()];
+            for (value, &code) in values.iter_mut().zip(codes) {
+                *value = scale * i64::from(code);
+            }
+        }
+        values
+    }
+}

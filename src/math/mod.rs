@@ -1,0 +1,14 @@
+//! Arithmetic that gives the same bits on every CPU and at every SIMD level.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub mod codes;
+pub mod field;
+pub mod float;
+pub mod grid;
+mod simd;
+
+pub use simd::Isa;
+pub(crate) use simd::vectorised;

@@ -1,0 +1,252 @@
+//! A bounded reader for GGUF files, whole or split.
+
+use crate::error::{refuse, require};
+use crate::{Error, Result};
+use memmap2::Mmap;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::Path;
+
+const MAX_ENTRIES: u64 = 1 << 16;
+const MAX_ARRAY: u64 = 1 << 22;
+const MAX_FILES: u64 = 4096;
+
+const FLOAT32: u32 = 6;
+const BOOL: u32 = 7;
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+/// The files of one model, mapped.
+pub struct Gguf {
+    files: Vec<Mmap>,
+    /// Where each value of the first file lies, from its type tag on.
+    metadata: BTreeMap<String, Range<usize>>,
+    tensors: BTreeMap<String, Tensor>,
+}
+
+/// An entry of the tensor table.
+pub struct Tensor {
+    /// ggml's number for the element type.
+    pub ggml_type: u32,
+    /// Fastest first, without trailing ones.
+    pub dimensions: Vec<u64>,
+    file: usize,
+    offset: u64,
+}
+
+/// A metadata value.
+#[derive(Clone, Copy)]
+pub struct Value<'a> {
+    key: &'a str,
+    tag: u32,
+    bytes: &'a [u8],
+}
+
+struct Cursor<'a>(&'a [u8]);
+
+impl<'a> Cursor<'a> {
+    fn take(&mut self, count: u64) -> Result<&'a [u8]> {
+        require!(count <= self.0.len() as u64, "the file ends inside its header; is the download complete?");
+        let taken;
+        (taken, self.0) = self.0.split_at(count as usize);
+        Ok(taken)
+    }
+
+    fn number(&mut self, size: u64) -> Result<u64> {
+        Ok(self.take(size)?.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
+    }
+
+    fn string(&mut self) -> Result<&'a [u8]> {
+        let length = self.number(8)?;
+        self.take(length)
+    }
+
+    fn name(&mut self) -> Result<String> {
+        let name = self.string()?;
+        require!(name.len() <= 1024 && !name.iter().any(u8::is_ascii_control), "the header holds a damaged name");
+        Ok(String::from_utf8_lossy(name).into_owned())
+    }
+
+    /// Takes one value whose type tag is known.
+    fn value(&mut self, tag: u32) -> Result<&'a [u8]> {
+        let start = self.0;
+        match tag {
+            0 | 1 | BOOL => self.take(1).map(drop)?,
+            2 | 3 => self.take(2).map(drop)?,
+            4 | 5 | FLOAT32 => self.take(4).map(drop)?,
+            10..=12 => self.take(8).map(drop)?,
+            STRING => self.string().map(drop)?,
+            ARRAY => {
+                let (element, count) = (self.number(4)? as u32, self.number(8)?);
+                require!(element != ARRAY, "the header holds an array of arrays");
+                require!(count <= MAX_ARRAY, "the header holds an array of {count} values; the limit is {MAX_ARRAY}");
+                (0..count).try_for_each(|_| self.value(element).map(drop))?;
+            }
+            _ => return Err(Error::Invalid(format!("the header holds a value of unknown type {tag}"))),
+        }
+        Ok(&start[..start.len() - self.0.len()])
+    }
+}
+
+impl<'a> Value<'a> {
+    fn mismatch(self, expected: &str) -> Error {
+        Error::Invalid(format!("metadata `{}` is not {expected}", self.key))
+    }
+
+    /// Any integer type.
+    pub fn integer(self) -> Result<i64> {
+        let signed = match self.tag {
+            0 | 2 | 4 | 10 => false,
+            1 | 3 | 5 | 11 => true,
+            _ => return Err(self.mismatch("an integer")),
+        };
+        let unused = if signed { 64 - 8 * self.bytes.len() } else { 0 };
+        Ok((Cursor(self.bytes).number(self.bytes.len() as u64)? as i64) << unused >> unused)
+    }
+
+    /// An integer that fits a `u32`.
+    pub fn count(self) -> Result<u32> {
+        self.integer()?.try_into().map_err(|_| self.mismatch("a count"))
+    }
+
+    /// A 32-bit float, or an integer.
+    pub fn float(self) -> Result<f32> {
+        match self.tag {
+            FLOAT32 => Ok(f32::from_bits(Cursor(self.bytes).number(4)? as u32)),
+            _ => self.integer().map(|value| value as f32).map_err(|_| self.mismatch("a number")),
+        }
+    }
+
+    /// A boolean.
+    pub fn flag(self) -> Result<bool> {
+        if self.tag == BOOL { Ok(self.bytes[0] != 0) } else { Err(self.mismatch("a boolean")) }
+    }
+
+    /// A UTF-8 string.
+    pub fn text(self) -> Result<&'a str> {
+        let text = (self.tag == STRING).then(|| str::from_utf8(&self.bytes[8..]).ok()).flatten();
+        text.ok_or_else(|| self.mismatch("UTF-8 text"))
+    }
+
+    /// An array, with each element converted.
+    pub fn list<T>(self, convert: impl Fn(Self) -> Result<T>) -> Result<Vec<T>> {
+        if self.tag != ARRAY {
+            return Err(self.mismatch("an array"));
+        }
+        let mut cursor = Cursor(self.bytes);
+        let (tag, count) = (cursor.number(4)? as u32, cursor.number(8)?);
+        (0..count).map(|_| convert(Self { tag, bytes: cursor.value(tag)?, ..self })).collect()
+    }
+}
+
+impl Gguf {
+    /// Maps a file, and its siblings if it is one part of a split model.
+    pub fn open(path: &Path) -> Result<Self> {
+        let given = Self::open_one(path)?;
+        let count = given.optional("split.count", Value::count)?.unwrap_or(0);
+        if count <= 1 {
+            return Ok(given);
+        }
+        require!(u64::from(count) <= MAX_FILES, "the model has {count} parts; the limit is {MAX_FILES}");
+
+        let suffix = |part: u32| format!("-{:05}-of-{count:05}.gguf", part + 1);
+        let own = suffix(given.required("split.no", Value::count)?.min(count));
+        let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(&own));
+        let stem = name.ok_or_else(|| {
+            Error::Invalid(format!("{} is one of {count} parts, so its name must end in {own}", path.display()))
+        })?;
+
+        let part = |index: u32| Self::open_one(&path.with_file_name(format!("{stem}{}", suffix(index))));
+        let mut whole = part(0)?;
+        for index in 1..count {
+            let next = part(index)?;
+            for (name, tensor) in next.tensors {
+                require!(!whole.tensors.contains_key(&name), "tensor `{name}` is in two parts of the model");
+                whole.tensors.insert(name, Tensor { file: whole.files.len(), ..tensor });
+            }
+            whole.files.extend(next.files);
+        }
+        Ok(whole)
+    }
+
+    fn open_one(path: &Path) -> Result<Self> {
+        let file = std::fs::File::open(path).map_err(Error::io(path))?;
+        require!(!path.is_dir(), "{} is a folder; name the GGUF file", path.display());
+        // SAFETY: as for the engine itself, a model file must not change while it is in use.
+        let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
+        Self::parse(map).map_err(|error| match error {
+            Error::Invalid(cause) => Error::Invalid(format!("{}: {cause}", path.display())),
+            other => other,
+        })
+    }
+
+    fn parse(map: Mmap) -> Result<Self> {
+        require!(map.starts_with(b"GGUF"), "this is not a GGUF file");
+        let mut cursor = Cursor(&map[4..]);
+        match cursor.number(4)? as u32 {
+            2 | 3 => {}
+            version if version.swap_bytes() <= 3 => refuse!("big-endian GGUF"),
+            version => refuse!("GGUF version {version}"),
+        }
+        let (tensor_count, value_count) = (cursor.number(8)?, cursor.number(8)?);
+        require!(tensor_count.max(value_count) <= MAX_ENTRIES, "the header has more than {MAX_ENTRIES} entries");
+
+        let mut metadata = BTreeMap::new();
+        for _ in 0..value_count {
+            let (key, start) = (cursor.name()?, map.len() - cursor.0.len());
+            let tag = cursor.number(4)? as u32;
+            let length = cursor.value(tag)?.len();
+            require!(!metadata.contains_key(&key), "metadata `{key}` appears twice");
+            metadata.insert(key, start..start + 4 + length);
+        }
+
+        let mut tensors = BTreeMap::new();
+        for _ in 0..tensor_count {
+            let (name, rank) = (cursor.name()?, cursor.number(4)?);
+            require!(rank <= 4, "tensor `{name}` has {rank} dimensions");
+            let mut dimensions = (0..rank).map(|_| cursor.number(8)).collect::<Result<Vec<_>>>()?;
+            while dimensions.len() > 1 && dimensions.last() == Some(&1) {
+                dimensions.pop();
+            }
+            let tensor = Tensor { dimensions, ggml_type: cursor.number(4)? as u32, offset: cursor.number(8)?, file: 0 };
+            require!(!tensors.contains_key(&name), "tensor `{name}` appears twice");
+            tensors.insert(name, tensor);
+        }
+
+        let header_end = (map.len() - cursor.0.len()) as u64;
+        let mut gguf = Self { files: vec![map], metadata, tensors };
+        let alignment = gguf.optional("general.alignment", Value::count)?.unwrap_or(32);
+        require!(alignment.is_power_of_two(), "the alignment, {alignment}, is not a power of two");
+        for tensor in gguf.tensors.values_mut() {
+            tensor.offset = tensor.offset.saturating_add(header_end.next_multiple_of(alignment.into()));
+        }
+        Ok(gguf)
+    }
+
+    /// Each key in byte order, with its value as stored, type tag first.
+    pub fn metadata(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        self.metadata.iter().map(|(key, range)| (key.as_str(), &self.files[0][range.clone()]))
+    }
+
+    /// A value, converted, if the file has it.
+    pub fn optional<'a, T>(&'a self, key: &str, convert: impl FnOnce(Value<'a>) -> Result<T>) -> Result<Option<T>> {
+        let Some((key, range)) = self.metadata.get_key_value(key) else { return Ok(None) };
+        let mut cursor = Cursor(&self.files[0][range.clone()]);
+        convert(Value { key, tag: cursor.number(4)? as u32, bytes: cursor.0 }).map(Some)
+    }
+
+    /// A value, converted, that the file must have.
+    pub fn required<'a, T>(&'a self, key: &str, convert: impl FnOnce(Value<'a>) -> Result<T>) -> Result<T> {
+        self.optional(key, convert)?.ok_or_else(|| Error::Invalid(format!("the model lacks the metadata `{key}`")))
+    }
+
+    /// The tensor table, in byte order of the names.
+    pub fn tensors(&self) -> &BTreeMap<String, Tensor> {
+        &self.tensors
+    }
+
+    /// The first `size` bytes of a tensor, unless the file ends before them.
+    pub fn data(&self, tensor: &Tensor, size: usize) -> Option<&[u8]> {
+        self.files[tensor.file].get(usize::try_from(tensor.offset).ok()?..)?.get(..size)
+    }
+}

@@ -1,0 +1,135 @@
+//! The passes over one matrix of weights: exact products, row norms, and the fold for a key.
+
+use super::quant::{Unpacked, WeightType, decode_row, half_on_grid};
+use crate::math::codes::{GROUP, STRIDE, group_dots};
+use crate::math::field::{self, RowSum};
+use crate::math::grid::{GridInput, WEIGHT_EXPONENT};
+use crate::math::{float, vectorised};
+use rayon::prelude::*;
+
+/// Bytes of weights that one task handles.
+const TASK_BYTES: usize = 1 << 18;
+
+/// Rows of weights, as the file stores them. Its methods run on the current rayon pool.
+#[derive(Clone, Copy)]
+pub struct WeightMatrix<'a> {
+    /// How they are stored.
+    pub kind: WeightType,
+    /// Weights in a row.
+    pub columns: usize,
+    /// Whole rows.
+    pub bytes: &'a [u8],
+}
+
+/// An input in the padded, group-by-group form of an [`Unpacked`] row.
+struct Groups {
+    codes: Vec<i8>,
+    scales: Vec<i64>,
+    /// The sum of each group's elements.
+    sums: Vec<i64>,
+}
+
+impl Groups {
+    fn new(input: &GridInput) -> Self {
+        let mut codes = input.codes.clone();
+        codes.resize(codes.len().next_multiple_of(STRIDE), 0);
+        let per_block = input.codes.len() / GROUP / input.scales.len();
+        let scales = input.scales.iter().flat_map(|&scale| std::iter::repeat_n(scale, per_block)).collect();
+        Self { codes, scales, sums: input.values.chunks(GROUP).map(|group| group.iter().sum()).collect() }
+    }
+}
+
+impl<'a> WeightMatrix<'a> {
+    /// Bytes in a row.
+    pub fn row_bytes(&self) -> usize {
+        self.kind.row_bytes(self.columns)
+    }
+
+    /// One row, as stored.
+    pub fn row(&self, index: usize) -> &'a [u8] {
+        &self.bytes[index * self.row_bytes()..][..self.row_bytes()]
+    }
+
+    /// Pairs runs of `count` rows with their entries of `per_row`.
+    fn tasks<T: Send>(self, count: usize, per_row: &mut [T]) -> impl ParallelIterator<Item = (Self, &mut [T])> {
+        let parts = self.bytes.par_chunks(count * self.row_bytes()).map(move |bytes| Self { bytes, ..self });
+        parts.zip(per_row.par_chunks_mut(count))
+    }
+
+    /// Calls `visit` with the index and the weights of each row, in units of 2^-24.
+    pub fn for_each_row(&self, mut visit: impl FnMut(usize, &[i64])) {
+        let (mut scratch, mut weights) = (Unpacked::new(self.columns), vec![0; self.columns]);
+        for (index, row) in self.bytes.chunks_exact(self.row_bytes()).enumerate() {
+            decode_row(self.kind, row, &mut scratch, &mut weights);
+            visit(index, &weights);
+        }
+    }
+
+    /// The exact product with an input that has codes if, and only if, the weights have.
+    pub fn multiply(self, input: &GridInput, products: &mut [i64]) {
+        let tasks = self.tasks(TASK_BYTES.div_ceil(self.row_bytes()), products);
+        if self.kind == WeightType::F16 {
+            tasks.for_each(|(part, products)| multiply_halves(part.bytes, &input.values, products));
+        } else {
+            let groups = Groups::new(input);
+            tasks.for_each(|(part, products)| multiply_codes(&part, &groups, products));
+        }
+    }
+
+    /// The Euclidean norm of each row.
+    pub fn row_norms(self) -> Vec<f64> {
+        let mut norms = vec![0.0; self.bytes.len() / self.row_bytes()];
+        self.tasks(TASK_BYTES.div_ceil(self.row_bytes()), &mut norms)
+            .for_each(|(part, norms)| part.for_each_row(|index, weights| norms[index] = norm(weights)));
+        norms
+    }
+
+    /// Adds `rᵀW` to `total`, in the field.
+    pub fn fold_into(self, r: &[u64], total: &mut [u64]) {
+        let count = r.len().div_ceil(rayon::current_num_threads());
+        let parts = self.bytes.par_chunks(count * self.row_bytes()).zip(r.par_chunks(count)).map(|(bytes, r)| {
+            let mut sum = RowSum::new(self.columns);
+            Self { bytes, ..self }.for_each_row(|index, weights| sum.add(r[index], weights));
+            sum.finish()
+        });
+        for part in parts.collect::<Vec<_>>() {
+            for (total, part) in total.iter_mut().zip(part) {
+                *total = field::reduce((*total + part).into());
+            }
+        }
+    }
+}
+
+vectorised! {
+    fn norm(weights: &[i64]) -> f64 {
+        let squares = float::sum_of(weights, weights, |weight, _| weight as f64 * weight as f64);
+        squares.sqrt() * float::power_of_two(-WEIGHT_EXPONENT)
+    }
+}
+
+// Terms may wrap in both kernels: the grid keeps the whole sum in range, and that is all that counts modulo 2^64.
+
+vectorised! {
+    fn multiply_halves(rows: &[u8], input: &[i64], products: &mut [i64]) {
+        for (product, row) in products.iter_mut().zip(rows.as_chunks().0.chunks_exact(input.len())) {
+            let terms = row.iter().zip(input).map(|(&half, &x)| half_on_grid(half).wrapping_mul(x));
+            *product = terms.fold(0, i64::wrapping_add);
+        }
+    }
+}
+
+vectorised! {
+    fn multiply_codes(matrix: &WeightMatrix, input: &Groups, products: &mut [i64]) {
+        let mut row = Unpacked::new(matrix.columns);
+        let mut dots = vec![0; row.scales.len()];
+        for (product, bytes) in products.iter_mut().zip(matrix.bytes.chunks_exact(matrix.row_bytes())) {
+            row.unpack(matrix.kind, bytes);
+            group_dots(&row.codes, &input.codes, &mut dots);
+            let groups = row.scales.iter().zip(&dots).zip(&input.scales).zip(row.offsets.iter().zip(&input.sums));
+            let terms = groups.map(|(((&scale, &dot), &input_scale), (&offset, &sum))| {
+                scale.wrapping_mul(dot.into()).wrapping_mul(input_scale).wrapping_sub(offset.wrapping_mul(sum))
+            });
+            *product = terms.fold(0, i64::wrapping_add);
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The weight types, decoded to integers on the grid of 2^-24.
+
+use crate::math::codes::{GROUP, STRIDE};
+use crate::math::vectorised;
+use borsh::{BorshDeserialize, BorshSerialize};
+
+/// How a matrix is stored. The discriminants are ggml's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[borsh(use_discriminant = true)]
+#[allow(non_camel_case_types, missing_docs, reason = "these are ggml's names")]
+pub enum WeightType {
+    F16 = 1,
+    Q4_0 = 2,
+    Q5_0 = 6,
+    Q8_0 = 8,
+    Q4_K = 12,
+    Q5_K = 13,
+    Q6_K = 14,
+}
+
+/// The name of one of ggml's types, supported or not.
+pub fn type_name(ggml_type: u32) -> String {
+    const NAMES: &str = "F32 F16 Q4_0 Q4_1 - - Q5_0 Q5_1 Q8_0 Q8_1 Q2_K Q3_K Q4_K Q5_K Q6_K Q8_K IQ2_XXS IQ2_XS IQ3_XXS \
+        IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS I8 I16 I32 I64 F64 IQ1_M BF16 - - - TQ1_0 TQ2_0 - - - MXFP4 NVFP4";
+    let name = NAMES.split_whitespace().nth(ggml_type as usize).filter(|&name| name != "-");
+    name.map_or_else(|| format!("number {ggml_type}"), String::from)
+}
+
+impl WeightType {
+    /// The type with this number, if it is supported.
+    pub fn from_ggml(number: u32) -> Option<Self> {
+        Self::try_from_slice(&[number.try_into().ok()?]).ok()
+    }
+
+    /// Weights and bytes in a block.
+    pub const fn block(self) -> (usize, usize) {
+        match self {
+            Self::F16 => (1, 2),
+            Self::Q4_0 => (32, 18),
+            Self::Q5_0 => (32, 22),
+            Self::Q8_0 => (32, 34),
+            Self::Q4_K => (256, 144),
+            Self::Q5_K => (256, 176),
+            Self::Q6_K => (256, 210),
+        }
+    }
+
+    /// Bytes in a row of whole blocks.
+    pub const fn row_bytes(self, columns: usize) -> usize {
+        columns / self.block().0 * self.block().1
+    }
+}
+
+/// An `f16` in units of 2^-24. Infinity and NaN come out at 2^40 or more.
+#[inline(always)]
+pub fn half_on_grid(bytes: [u8; 2]) -> i64 {
+    let bits = i64::from(u16::from_le_bytes(bytes));
+    let shift = (bits >> 10 & 31).max(1) - 1;
+    let magnitude = ((bits & 0x7fff) - (shift << 10)) << shift;
+    if bits & 0x8000 == 0 { magnitude } else { -magnitude }
+}
+
+/// A quantised row in the one form that all the types share: weight = scale · code − offset, with a scale and an
+/// offset for each [`GROUP`]. Zeros pad it to a multiple of [`STRIDE`].
+pub struct Unpacked {
+    /// One for each weight.
+    pub codes: Vec<u8>,
+    /// One for each group.
+    pub scales: Vec<i64>,
+    /// One for each group.
+    pub offsets: Vec<i64>,
+    halves: Vec<[u8; 2]>,
+}
+
+impl Unpacked {
+    /// Room for a row.
+    pub fn new(columns: usize) -> Self {
+        let groups = columns.next_multiple_of(STRIDE) / GROUP;
+        Self {
+            codes: vec![0; groups * GROUP],
+            scales: vec![0; groups],
+            offsets: vec![0; groups],
+            halves: vec![[0; 2]; groups],
+        }
+    }
+
+    /// Takes in a row of any type but F16.
+    #[inline(always)]
+    pub fn unpack(&mut self, kind: WeightType, row: &[u8]) {
+        match kind {
+            WeightType::F16 => unreachable!("F16 has no codes"),
+            WeightType::Q8_0 => self.small_blocks::<34>(row, 7, |block, i| block[2 + i] ^ 0x80),
+            WeightType::Q4_0 => self.small_blocks::<18>(row, 3, |block, i| nibble(&block[2..], 16, i)),
+            WeightType::Q5_0 => self.small_blocks::<22>(row, 4, |block, i| {
+                let high = u32::from_le_bytes([block[2], block[3], block[4], block[5]]);
+                nibble(&block[6..], 16, i) | if high & 1 << i == 0 { 0 } else { 16 }
+            }),
+            WeightType::Q4_K => self.blocks_with_minimum::<144>(row, |_, _, _| 0),
+            WeightType::Q5_K => self.blocks_with_minimum::<176>(row, |block, run, i| (block[16 + i] >> run & 1) << 4),
+            WeightType::Q6_K => self.six_bit_blocks(row),
+        }
+    }
+
+    /// Blocks of 32 with one scale, whose codes are biased by 2^`bias_bits`.
+    #[inline(always)]
+    fn small_blocks<const SIZE: usize>(&mut self, row: &[u8], bias_bits: u32, code: impl Fn(&[u8; SIZE], usize) -> u8) {
+        let outputs = self.codes.as_chunks_mut::<32>().0.iter_mut().zip(self.halves.as_chunks_mut::<2>().0);
+        for (block, (codes, halves)) in row.as_chunks::<SIZE>().0.iter().zip(outputs) {
+            let block = *block;
+            *halves = [[block[0], block[1]]; 2];
+            for (i, out) in codes.iter_mut().enumerate() {
+                *out = code(&block, i);
+            }
+        }
+        for ((scale, offset), &half) in self.scales.iter_mut().zip(&mut self.offsets).zip(&self.halves) {
+            *scale = half_on_grid(half);
+            *offset = *scale << bias_bits;
+        }
+    }
+
+    #[inline(always)]
+    fn large_blocks(&mut self) -> impl Iterator<Item = (&mut [u8; 256], (&mut [i64; 16], &mut [i64; 16]))> {
+        let factors = self.scales.as_chunks_mut().0.iter_mut().zip(self.offsets.as_chunks_mut().0);
+        self.codes.as_chunks_mut().0.iter_mut().zip(factors)
+    }
+
+    /// Q4_K and Q5_K: eight runs of 32, each with a 6-bit multiplier for the scale and one for the minimum.
+    #[inline(always)]
+    fn blocks_with_minimum<const SIZE: usize>(
+        &mut self,
+        row: &[u8],
+        high_bit: impl Fn(&[u8; SIZE], usize, usize) -> u8,
+    ) {
+        for (block, (codes, (scales, offsets))) in row.as_chunks::<SIZE>().0.iter().zip(self.large_blocks()) {
+            let word =
+                |at: usize| u64::from(u32::from_le_bytes([block[at], block[at + 1], block[at + 2], block[at + 3]]));
+            // The first four multipliers fill a word's low six bits; the rest take its top two, and a nibble.
+            let multipliers =
+                |own: u64, nibbles: u64| own & 0x3f3f_3f3f | (nibbles & 0x0f0f_0f0f | own >> 2 & 0x3030_3030) << 32;
+            let (scale, scale_by) = (half_on_grid([block[0], block[1]]), multipliers(word(4), word(12)));
+            let (minimum, minimum_by) = (half_on_grid([block[2], block[3]]), multipliers(word(8), word(12) >> 4));
+            for group in 0..16 {
+                scales[group] = scale * (scale_by >> (group / 2 * 8) & 0xff) as i64;
+                offsets[group] = minimum * (minimum_by >> (group / 2 * 8) & 0xff) as i64;
+            }
+            let nibbles = block[SIZE - 128..].as_chunks::<32>().0;
+            for (pair, (codes, nibbles)) in codes.as_chunks_mut::<64>().0.iter_mut().zip(nibbles).enumerate() {
+                for i in 0..32 {
+                    codes[i] = nibbles[i] & 15 | high_bit(block, 2 * pair, i);
+                    codes[32 + i] = nibbles[i] >> 4 | high_bit(block, 2 * pair + 1, i);
+                }
+            }
+        }
+    }
+
+    /// Q6_K: two halves of 128, each with 64 bytes of nibbles and 32 of bit pairs, and a multiplier for each group.
+    #[inline(always)]
+    fn six_bit_blocks(&mut self, row: &[u8]) {
+        for (block, (codes, (scales, offsets))) in row.as_chunks::<210>().0.iter().zip(self.large_blocks()) {
+            let scale = half_on_grid([block[208], block[209]]);
+            for group in 0..16 {
+                scales[group] = scale * i64::from(block[192 + group] as i8);
+                offsets[group] = scales[group] << 5;
+            }
+            let halves = block[..128].as_chunks::<64>().0.iter().zip(block[128..192].as_chunks::<32>().0);
+            for (codes, (low, high)) in codes.as_chunks_mut::<128>().0.iter_mut().zip(halves) {
+                for i in 0..32 {
+                    codes[i] = low[i] & 15 | high[i] << 4 & 0x30;
+                    codes[32 + i] = low[32 + i] & 15 | high[i] << 2 & 0x30;
+                    codes[64 + i] = low[i] >> 4 | high[i] & 0x30;
+                    codes[96 + i] = low[32 + i] >> 4 | high[i] >> 2 & 0x30;
+                }
+            }
+        }
+    }
+}
+
+/// Value `i` of `2 · count`, of which the first `count` are the low nibbles.
+#[inline(always)]
+fn nibble(bytes: &[u8], count: usize, i: usize) -> u8 {
+    if i < count { bytes[i] & 15 } else { bytes[i - count] >> 4 }
+}
+
+vectorised! {
+    /// Decodes a row of any type into `weights`, in units of 2^-24.
+    pub fn decode_row(kind: WeightType, row: &[u8], scratch: &mut Unpacked, weights: &mut [i64]) {
+        if kind == WeightType::F16 {
+            for (weight, &half) in weights.iter_mut().zip(row.as_chunks().0) {
+                *weight = half_on_grid(half);
+            }
+            return;
+        }
+        scratch.unpack(kind, row);
+        let groups = scratch.codes.as_chunks::<GROUP>().0.iter().zip(&scratch.scales).zip(&scratch.offsets);
+        for (weights, ((codes, &scale), &offset)) in weights.as_chunks_mut::<GROUP>().0.iter_mut().zip(groups) {
+            for (weight, &code) in weights.iter_mut().zip(std::hint::black_box(codes)) {
+                *weight = scale * i64::from(code) - offset;
+            }
+        }
+    }
+}

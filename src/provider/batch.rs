@@ -1,0 +1,188 @@
+//! The hooks. Everything that can allocate or wait happens when a batch begins or ends; a hook only copies.
+
+use super::page::Page;
+use super::trace::Trace;
+use super::{Provider, lock};
+use crate::model::Matrix;
+use crate::replay::{PAGE_POSITIONS, record};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+use zerocopy::IntoBytes;
+
+/// What one row of a batch is.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Row {
+    /// The engine's sequence id.
+    pub sequence: i32,
+    /// The position in that sequence.
+    pub position: u32,
+    /// The token at that position.
+    pub token: u32,
+}
+
+/// The consecutive positions that one traced sequence has in a batch.
+struct Run {
+    sequence: i32,
+    trace: Arc<Mutex<Trace>>,
+    start: usize,
+    /// The page of each position.
+    pages: Vec<Arc<Page>>,
+    /// For each position and field, whether a hook has taken it. Fields are the stacks' records, then the
+    /// checkpoints, then each layer's K and V.
+    taken: Vec<AtomicBool>,
+}
+
+/// One forward pass over some rows. Hooks may run on many threads at once, and pass over rows that are not traced.
+pub struct Batch {
+    provider: Arc<Provider>,
+    runs: Vec<Run>,
+    fields: usize,
+    misuse: OnceLock<&'static str>,
+}
+
+/// What a hook was given that does not fit. It breaks every trace of the batch.
+pub type Misuse = &'static str;
+
+impl Provider {
+    /// Announces a forward pass, unless none of its rows is traced. It waits if the ring has to make room.
+    pub fn begin_batch(self: &Arc<Self>, rows: &[Row]) -> Option<Batch> {
+        let layout = &self.layout;
+        let fields = layout.stacks.len() + layout.segments() + layout.shape.layers;
+        let mut runs = Vec::<Run>::new();
+        for row in rows {
+            let known = runs.iter().rposition(|run| run.sequence == row.sequence);
+            if known.is_none() {
+                let Some(trace) = lock(&self.live).get(&row.sequence).cloned() else { continue };
+                runs.push(Run {
+                    sequence: row.sequence,
+                    trace,
+                    start: row.position as usize,
+                    pages: Vec::new(),
+                    taken: Vec::new(),
+                });
+            }
+            let index = known.unwrap_or(runs.len() - 1);
+            let run = &mut runs[index];
+            run.pages.extend(lock(&run.trace).claim(self, row.position as usize, row.token, known.is_none()));
+        }
+        for run in &mut runs {
+            run.taken.resize_with(run.pages.len() * fields, AtomicBool::default);
+        }
+        (!runs.is_empty()).then(|| Batch { provider: self.clone(), runs, fields, misuse: OnceLock::new() })
+    }
+}
+
+impl Batch {
+    fn require(&self, holds: bool, misuse: Misuse) -> Result<(), Misuse> {
+        if holds { Ok(()) } else { Err(self.fail(misuse)) }
+    }
+
+    /// Breaks every trace of the batch.
+    pub fn fail(&self, misuse: Misuse) -> Misuse {
+        self.misuse.get_or_init(|| misuse)
+    }
+
+    /// Calls `write` with the index, page and row in that page of each traced row. It is the only call that this
+    /// field of that row ever gets.
+    fn for_each_row(
+        &self,
+        field: usize,
+        rows: &[Row],
+        mut write: impl FnMut(usize, &Page, usize),
+    ) -> Result<(), Misuse> {
+        for (index, row) in rows.iter().enumerate() {
+            let Some(run) = self.runs.iter().find(|run| run.sequence == row.sequence) else { continue };
+            let offset = (row.position as usize).wrapping_sub(run.start);
+            // A row without a page belongs to a trace that is broken, or was never announced and leaves a gap.
+            let Some(page) = run.pages.get(offset) else { continue };
+            self.require(
+                !run.taken[offset * self.fields + field].swap(true, Ordering::Relaxed),
+                "a hook got the same row twice",
+            )?;
+            write(index, page, row.position as usize % PAGE_POSITIONS);
+        }
+        Ok(())
+    }
+
+    /// Records a matmul's input: for each row, what the kernel's own quantiser makes of it.
+    pub fn matmul(&self, matrix: Matrix, rows: &[Row], input: &[u8]) -> Result<(), Misuse> {
+        let layout = &self.provider.layout;
+        let Some(stack) = layout.stack_led_by(matrix) else {
+            let exists = layout.stacks_of(matrix.layer).iter().any(|stack| stack.matrices.contains(&matrix));
+            return self.require(exists, "the model has no such matrix");
+        };
+        let size = stack.rounding.engine_bytes(stack.columns);
+        self.require(rows.len().checked_mul(size) == Some(input.len()), "a matmul's input has the wrong size")?;
+        self.for_each_row(stack.index, rows, |index, page, row| {
+            let encode = |record: &mut [u8]| {
+                record::encode(stack.rounding, stack.is_whole(), &input[index * size..][..size], record)
+            };
+            // SAFETY: the row is claimed for this batch, and this field of it for this call.
+            unsafe { page.write(page.record_range(row, stack.record.clone()), encode) }
+        })
+    }
+
+    /// Records the residual that enters a layer, or the final norm.
+    pub fn residual(&self, layer: usize, rows: &[Row], values: &[f32]) -> Result<(), Misuse> {
+        let layout = &self.provider.layout;
+        let Some(segment) = layout.checkpoint_before(layer) else {
+            return self.require(layer < layout.shape.layers, "the model has no such layer");
+        };
+        let width = layout.shape.width;
+        self.require(rows.len().checked_mul(width) == Some(values.len()), "a residual has the wrong size")?;
+        self.for_each_row(layout.stacks.len() + segment, rows, |index, page, row| {
+            let copy = |checkpoint: &mut [u8]| checkpoint.copy_from_slice(values[index * width..][..width].as_bytes());
+            // SAFETY: the row is claimed for this batch, and this field of it for this call.
+            unsafe { page.write(page.record_range(row, layout.checkpoints[segment].clone()), copy) }
+        })
+    }
+
+    /// Records a layer's new K and V rows, head after head, as the cache holds them.
+    pub fn attention(&self, layer: usize, rows: &[Row], keys: &[u16], values: &[u16]) -> Result<(), Misuse> {
+        let layout = &self.provider.layout;
+        let (heads, size) = (layout.shape.kv_heads, layout.shape.head_size);
+        self.require(layer < layout.shape.layers, "the model has no such layer")?;
+        self.require(
+            rows.len().checked_mul(heads * size) == Some(keys.len()) && keys.len() == values.len(),
+            "K or V has the wrong size",
+        )?;
+        self.for_each_row(layout.stacks.len() + layout.segments() + layer, rows, |index, page, row| {
+            for head in 0..heads {
+                let own = (index * heads + head) * size..(index * heads + head + 1) * size;
+                let copy = |bytes: &mut [u8]| {
+                    bytes[..2 * size].copy_from_slice(keys[own.clone()].as_bytes());
+                    bytes[2 * size..].copy_from_slice(values[own].as_bytes());
+                };
+                // SAFETY: the row is claimed for this batch, and this field of it for this call.
+                unsafe { page.write(page.kv_range(layer * heads + head, row..row + 1), copy) }
+            }
+        })
+    }
+
+    /// Ends the pass, after all its hooks have returned. If it was not `computed` to the end, its traces break.
+    pub fn end(self, computed: bool) {
+        let layout = &self.provider.layout;
+        let records = layout.stacks.iter().map(|stack| &stack.record).chain(&layout.checkpoints);
+        let mut is_closing: Vec<_> = records.map(|range| range.start >= layout.closing().start).collect();
+        is_closing.resize(self.fields, false);
+        let has_all = |taken: &[AtomicBool], closing: bool| {
+            taken
+                .iter()
+                .zip(&is_closing)
+                .all(|(taken, &is_closing)| is_closing != closing || taken.load(Ordering::Relaxed))
+        };
+
+        for run in &self.runs {
+            let (mut trace, rows) = (lock(&run.trace), run.taken.chunks(self.fields));
+            if let Some(misuse) = self.misuse.get() {
+                trace.fail(misuse);
+            } else if !computed {
+                trace.fail("the engine failed in a batch");
+            } else if !rows.clone().all(|taken| has_all(taken, false)) {
+                trace.fail("the engine left out a hook");
+            }
+            trace.finish(&self.provider, &rows.map(|taken| has_all(taken, true)).collect::<Vec<_>>());
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The memory-mapped file that holds traces: a pool of equal slots.
+
+use super::lock;
+use crate::error::require;
+use crate::{Error, Result};
+use memmap2::{Advice, MmapRaw};
+use std::fs::{DirBuilder, File, TryLockError};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+pub struct Ring {
+    map: MmapRaw,
+    /// Holds the lock that keeps other writers out.
+    _file: File,
+    pub slot_bytes: usize,
+    pub capacity: usize,
+    free: Mutex<Vec<usize>>,
+}
+
+/// Sole use of one slot, which goes back to the pool when this is dropped.
+pub struct Slot {
+    ring: Arc<Ring>,
+    index: usize,
+}
+
+impl Ring {
+    /// Makes an empty ring. Its space is allocated now, so that a full disk is an error here and not a signal later.
+    pub fn create(directory: &Path, bytes: u64, page_bytes: usize) -> Result<Arc<Self>> {
+        let slot_bytes = page_bytes.next_multiple_of(4096);
+        let capacity = (bytes / slot_bytes as u64) as usize;
+        require!(capacity >= 2, "the ring needs at least {} MiB for this model", (2 * slot_bytes).div_ceil(1 << 20));
+
+        DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(Error::io(directory))?;
+        let path = directory.join("ring");
+        let mut options = File::options();
+        options.read(true).write(true).create(true).truncate(false).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        let file = options.open(&path).map_err(Error::io(&path))?;
+        file.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => Error::Failed(format!("{} is in use by another process", directory.display())),
+            TryLockError::Error(error) => Error::io(&path)(error),
+        })?;
+
+        file.set_len(0).map_err(Error::io(&path))?;
+        let length = i64::try_from(capacity * slot_bytes).unwrap_or(i64::MAX);
+        // SAFETY: the descriptor is open.
+        let status = unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, length) };
+        if status != 0 {
+            file.set_len(0).map_err(Error::io(&path))?;
+            let cause = std::io::Error::from_raw_os_error(status);
+            return Err(Error::Failed(format!("cannot allocate {} MiB for {}: {cause}", length >> 20, path.display())));
+        }
+        let map = MmapRaw::map_raw(&file).map_err(Error::io(&path))?;
+        Ok(Arc::new(Self { map, _file: file, slot_bytes, capacity, free: Mutex::new((0..capacity).rev().collect()) }))
+    }
+
+    /// Takes `count` slots, or none.
+    pub fn take(self: &Arc<Self>, count: usize) -> Option<Vec<Slot>> {
+        let mut free = lock(&self.free);
+        let start = free.len().checked_sub(count)?;
+        Some(free.drain(start..).map(|index| Slot { ring: self.clone(), index }).collect())
+    }
+}
+
+impl Slot {
+    /// The start of the slot's [`Ring::slot_bytes`] bytes.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.ring.map.as_mut_ptr().wrapping_add(self.index * self.ring.slot_bytes)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the slot lies in the map, and whoever writes through `as_ptr` does not hand out `self`.
+        unsafe { std::slice::from_raw_parts(self.as_ptr(), self.ring.slot_bytes) }
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the slot lies in the map, and nobody else has it.
+        unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.ring.slot_bytes) }
+    }
+
+    /// Takes the slot's page faults now, in one call, so that the hooks take none.
+    pub fn prefault(&self) {
+        // It is only advice.
+        let _ =
+            self.ring.map.advise_range(Advice::PopulateWrite, self.index * self.ring.slot_bytes, self.ring.slot_bytes);
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        lock(&self.ring.free).push(self.index);
+    }
+}

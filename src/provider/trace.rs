@@ -1,0 +1,133 @@
+//! A trace while it is being recorded.
+
+use super::Provider;
+use super::page::Page;
+use super::ring::Slot;
+use super::store::Sealed;
+use crate::replay::PAGE_POSITIONS;
+use crate::wire::Extent;
+use crate::wire::commitment::Index;
+use crate::{Error, Result};
+use std::ops::Range;
+use std::sync::Arc;
+
+#[derive(Default)]
+pub struct Trace {
+    /// The prompt, and the reply so far.
+    pub tokens: Vec<u32>,
+    pages: Vec<Arc<Page>>,
+    /// Set aside for pages to come.
+    reserve: Vec<Slot>,
+    /// Positions that are recorded whole.
+    finished: usize,
+    /// Positions that are finished or in a batch under way.
+    claimed: usize,
+    /// Whether the last finished position has its closing leaf.
+    closed: bool,
+    /// Sticks, so that a trace with a gap can never yield a receipt.
+    broken: Option<String>,
+}
+
+impl Trace {
+    pub fn new(prompt: Vec<u32>) -> Self {
+        Self { tokens: prompt, ..Self::default() }
+    }
+
+    /// Takes slots for the pages to come, and the first `count` positions of an earlier trace.
+    pub fn begin(&mut self, provider: &Provider, reserve: Vec<Slot>, earlier: Option<&Sealed>, count: usize) {
+        self.reserve = reserve;
+        let Some(earlier) = earlier else { return };
+        let (whole, rows) = (count / PAGE_POSITIONS, count % PAGE_POSITIONS);
+        self.pages = earlier.pages[..whole].to_vec();
+        if rows > 0 {
+            let slot = self.reserve.pop().expect("the reserve covers the prompt");
+            let page = Arc::new(Page::branch(slot, &earlier.pages[whole], rows));
+            self.pages.push(page.clone());
+            provider.committer.run(move || page.hash_rows(&vec![false; rows]));
+        }
+        (self.finished, self.claimed) = (count, count);
+    }
+
+    pub fn fail(&mut self, cause: impl ToString) {
+        self.broken.get_or_insert_with(|| cause.to_string());
+    }
+
+    /// Hands the next position to a batch, and returns its page.
+    pub fn claim(&mut self, provider: &Provider, position: usize, token: u32, is_first: bool) -> Option<Arc<Page>> {
+        if position != self.claimed || (is_first && position != self.finished) {
+            self.fail(format!("the engine computed position {position} where {} was next", self.claimed));
+        } else if self.tokens.get(position) != Some(&token) {
+            self.fail(format!("the engine put another token at position {position} than the request has there"));
+        } else if self.broken.is_none() && position == self.pages.len() * PAGE_POSITIONS {
+            match self.reserve.pop().map_or_else(|| provider.store.wait_for_slot(), Ok) {
+                Ok(slot) => self.pages.push(Arc::new(Page::new(slot, &provider.layout, position))),
+                Err(error) => self.fail(error),
+            }
+        }
+        self.claimed += 1;
+        self.broken.is_none().then(|| self.pages[position / PAGE_POSITIONS].clone())
+    }
+
+    /// Declares the next positions recorded, and has them hashed. `closed` says of each whether it has a closing leaf.
+    pub fn finish(&mut self, provider: &Provider, mut closed: &[bool]) {
+        while self.broken.is_none() && !closed.is_empty() {
+            let (index, row) = (self.finished / PAGE_POSITIONS, self.finished % PAGE_POSITIONS);
+            let own;
+            (own, closed) = closed.split_at(closed.len().min(PAGE_POSITIONS - row));
+            self.finished += own.len();
+            self.closed = own[own.len() - 1];
+
+            let (page, previous, own) = (self.pages[index].clone(), self.previous(index), own.to_vec());
+            page.finish(row + own.len());
+            provider.committer.run(move || {
+                page.hash_rows(&own);
+                if row + own.len() == PAGE_POSITIONS {
+                    page.seal(previous.as_deref());
+                }
+            });
+        }
+    }
+
+    fn previous(&self, page: usize) -> Option<Arc<Page>> {
+        self.pages[..page].last().cloned()
+    }
+
+    /// Checks that the trace is whole up to the logits for the next token.
+    pub fn check_ready(&self) -> Result<()> {
+        let gap = (self.finished != self.tokens.len() || !self.closed)
+            .then_some("the engine has not reported the last position's logits");
+        match self.broken.as_deref().or(gap) {
+            Some(cause) => Err(Error::Failed(format!("no receipt can be given: {cause}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Ends a trace whose every token was drawn after [`Self::check_ready`].
+    pub fn seal(&mut self, provider: &Provider, extent: Extent, draws: super::draws::DrawLog) -> Result<Sealed> {
+        // Whatever the engine does with the sequence from here on, the trace no longer changes.
+        let Self { tokens, pages, finished, claimed, .. } =
+            std::mem::replace(self, Self { broken: Some("the request is over".into()), ..Self::default() });
+        if finished != extent.positions() || claimed != finished {
+            return Err(Error::Failed("no receipt can be given: the engine went on after the reply ended".into()));
+        }
+        let id = provider.store.new_id();
+        provider.committer.call(move || {
+            let (last, before) = pages.split_last().expect("a trace has a position");
+            if !finished.is_multiple_of(PAGE_POSITIONS) {
+                last.seal(before.last().map(Arc::as_ref));
+            }
+            let index = Index {
+                pages: pages.iter().map(|page| page.digests().page).collect(),
+                closings: closings(&pages, extent.producing()),
+                draws: draws.digests.clone(),
+                streams: last.digests().kv_links.clone(),
+            };
+            Sealed { id, tokens, extent, pages, draws, index }
+        })
+    }
+}
+
+fn closings(pages: &[Arc<Page>], positions: Range<usize>) -> Vec<crate::hash::Digest> {
+    let closing = |position: usize| pages[position / PAGE_POSITIONS].digests().closings[position % PAGE_POSITIONS];
+    positions.map(|position| closing(position).expect("checked before each token was drawn")).collect()
+}

@@ -1,0 +1,253 @@
+//! Checks an opening as it streams in. The plan alone says what comes next, and every commitment is the receipt's.
+
+use super::Verifier;
+use super::products::Judge;
+use super::receipt::Claim;
+use super::verdict::{Chances, Check, Code, Fault, Verdict};
+use crate::Progress;
+use crate::hash::{Digest, MerkleTree};
+use crate::replay::{self, Bounded, Cell, KvContext, Layout, PAGE_POSITIONS, Replay};
+use crate::spec::{Draw, Sampler};
+use crate::wire::commitment::{self, Index};
+use crate::wire::{Challenge, Choice, Extent, FrameReader, Level, Part, Plan};
+use std::collections::HashMap;
+use std::io::Read;
+use std::ops::Range;
+use zerocopy::IntoBytes;
+
+/// Proof that an opening was checked to its end. Only this module can make one.
+pub struct Audited(Chances);
+
+impl Audited {
+    pub fn chances(&self) -> Chances {
+        self.0
+    }
+}
+
+fn chances(level: Level, layout: &Layout, extent: Extent, choices: usize) -> Chances {
+    let (positions, heads) = (extent.positions() as f64, layout.shape.kv_heads as f64);
+    // A prompt position is drawn only in the half of the audits that draw from all positions.
+    let (cell, head) = match level {
+        Level::Routine => (0.5 / positions / heads, 1.0 / heads),
+        Level::Full => (0.5 / positions, 1.0),
+        Level::Deep { start, end } => ((positions.min(end.into()) - f64::from(start)) / positions, 1.0),
+    };
+    Chances { one_cell: cell / choices as f64, one_head_everywhere: head }
+}
+
+struct Audit<'a, R> {
+    verifier: &'a Verifier,
+    frames: &'a mut FrameReader<R>,
+    verdict: &'a mut Verdict,
+    products: bool,
+    extent: Extent,
+    /// Prompt and reply.
+    tokens: Vec<u32>,
+    sampler: Sampler,
+    index: Index,
+    /// The draws whose tails are opened, by position.
+    draws: HashMap<usize, Draw>,
+    /// The opened heads of the current segment's layers.
+    context: Vec<KvContext>,
+}
+
+impl Verifier {
+    pub(super) fn audit(
+        &self,
+        claim: &Claim,
+        challenge: &Challenge,
+        plan: &Plan,
+        opening: impl Read,
+        verdict: &mut Verdict,
+        progress: Progress,
+    ) -> Result<Audited, Fault> {
+        let choices = &claim.signed.receipt.choices;
+        let limit = plan.size_limit(&self.layout, &choices[challenge.choice as usize]);
+        let mut frames = FrameReader::new(challenge, opening.take(limit));
+        verdict.level = Some(challenge.level.name());
+
+        match self.check_frames(claim, challenge, plan, &mut frames, verdict, progress) {
+            Ok(()) => frames.finish(&claim.signed)?,
+            Err(fault) => {
+                verdict.evidence = fault.code != Code::NoOpening
+                    && frames.skip_rest().and_then(|()| frames.finish(&claim.signed)).is_ok();
+                return Err(fault);
+            }
+        }
+        Ok(Audited(chances(challenge.level, &self.layout, plan.extent, choices.len())))
+    }
+
+    fn check_frames<R: Read>(
+        &self,
+        claim: &Claim,
+        challenge: &Challenge,
+        plan: &Plan,
+        frames: &mut FrameReader<R>,
+        verdict: &mut Verdict,
+        progress: Progress,
+    ) -> Result<(), Fault> {
+        let (choice, extent) = (&claim.signed.receipt.choices[challenge.choice as usize], plan.extent);
+        let index = Index::from_digests(frames.digests(Index::length(extent, self.layout.streams()))?, extent);
+        let is_committed = index.trace_root() == choice.trace_root && index.kv_root() == choice.kv_root;
+        Fault::unless(is_committed, Code::Commitment, "the opening is not of the trace that the receipt commits to")?;
+
+        let mut audit = Audit {
+            verifier: self,
+            frames,
+            verdict,
+            products: challenge.products,
+            extent,
+            tokens: [&claim.prompt[..], &choice.tokens].concat(),
+            sampler: Sampler::new(&claim.request, self.description(), challenge.choice)
+                .map_err(|error| Fault::new(Code::Sampling, error))?,
+            index,
+            draws: HashMap::new(),
+            context: self.layout.layers_of(0).map(|_| KvContext::default()).collect(),
+        };
+        audit.check_draws(choice, plan)?;
+        let (mut done, total) = (0, plan.cells());
+        for part in &plan.parts {
+            match *part {
+                Part::Kv { layer, ref heads, pages } => {
+                    audit.read_kv(layer, heads.clone(), pages).map_err(|fault| fault.in_layer(layer))?
+                }
+                Part::Cell { segment, position } => {
+                    audit
+                        .check_cell(segment, position)
+                        .map_err(|fault| fault.at(position).in_layer(self.layout.layers_of(segment).start))?;
+                    done += 1;
+                    progress(done, total);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<R: Read> Audit<'_, R> {
+    fn require_committed(&mut self, found: Digest, committed: Digest, leaves: usize, what: &str) -> Result<(), Fault> {
+        Fault::unless(
+            found == committed,
+            Code::Commitment,
+            format_args!("{what} in the opening is not the one that was committed"),
+        )?;
+        self.verdict.passed(Check::Commitments, leaves);
+        Ok(())
+    }
+
+    /// Replays the draw of every generated token.
+    fn check_draws(&mut self, choice: &Choice, plan: &Plan) -> Result<(), Fault> {
+        let last = self.verifier.layout.segments() - 1;
+        let mut tails = plan.parts.iter().filter_map(|part| match *part {
+            Part::Cell { segment, position } if segment == last && position >= plan.extent.producing().start => {
+                Some(position)
+            }
+            _ => None,
+        });
+        let (mut next_tail, mut size) = (tails.next(), 0);
+        for (index, position) in self.extent.producing().enumerate() {
+            let mut bytes = vec![0; self.frames.peek()?.min(Draw::largest(self.verifier.layout.shape.tokens))];
+            let digest = self.frames.frame(&mut bytes)?;
+            self.require_committed(digest, self.index.draws[index], 1, "a draw").map_err(|fault| fault.at(position))?;
+            size += bytes.len() as u64;
+
+            let fault = |message| Fault::new(Code::Sampling, message).at(position);
+            let draw = borsh::from_slice(&bytes)
+                .ok()
+                .filter(|draw| self.sampler.is_well_formed(draw, self.verifier.layout.shape.tokens));
+            let draw = draw.ok_or_else(|| fault("a token's candidates are not those that the sampler keeps"))?;
+            if self.sampler.pick(&draw, index as u32) != choice.tokens[index] {
+                return Err(fault("a token is not the one that the sampler draws"));
+            }
+            self.verdict.passed(Check::Sampling, 1);
+            if next_tail == Some(position) {
+                self.draws.insert(position, draw);
+                next_tail = tails.next();
+            }
+        }
+        Fault::unless(
+            size == choice.draw_bytes,
+            Code::Opening,
+            "the draws do not have the size that the receipt states",
+        )
+    }
+
+    fn read_kv(&mut self, layer: usize, heads: Range<usize>, pages: usize) -> Result<(), Fault> {
+        let layout = &self.verifier.layout;
+        let (slot, row_length) = (layer % layout.profile.segment_layers(), layout.kv_row_bytes() / 2);
+        // The buffers of the segment before are used again.
+        let mut streams = std::mem::take(&mut self.context[slot].rows);
+        streams.resize(heads.len(), Vec::new());
+        for (head, rows) in heads.clone().zip(&mut streams) {
+            let stream = layer * layout.shape.kv_heads + head;
+            rows.resize(self.extent.positions().min(pages * PAGE_POSITIONS) * row_length, 0);
+            let mut link = commitment::kv_start(stream);
+            for page in rows.chunks_mut(PAGE_POSITIONS * row_length) {
+                link = commitment::kv_link(link, &self.frames.frame(page.as_mut_bytes())?);
+            }
+            link = self.frames.digests(self.extent.pages() - pages)?.iter().fold(link, commitment::kv_link);
+            self.require_committed(link, self.index.streams[stream], pages, "a head's K and V")?;
+        }
+        self.context[slot] = KvContext { heads, rows: streams };
+        Ok(())
+    }
+
+    /// The committed digest of each leaf that a position has.
+    fn read_leaf_digests(&mut self, position: usize) -> Result<Vec<Digest>, Fault> {
+        let (page, row) = (position / PAGE_POSITIONS, position % PAGE_POSITIONS);
+        let positions = self.frames.digests(self.extent.page_length(page))?;
+        self.require_committed(commitment::page_digest(&positions), self.index.pages[page], 0, "a page")?;
+        let mut leaves = self.frames.digests(self.verifier.layout.leaves.len() - 1)?;
+        self.require_committed(commitment::position_digest(position, &leaves), positions[row], 0, "a position")?;
+        leaves.extend(position.checked_sub(self.extent.producing().start).map(|index| self.index.closings[index]));
+        Ok(leaves)
+    }
+
+    /// The embedding of a position's own input token.
+    fn read_embedding(&mut self, position: usize) -> Result<Bounded, Fault> {
+        let (model, token) = (self.verifier.description(), self.tokens[position] as usize);
+        let mut row = vec![0; model.embedding_type.row_bytes(model.shape.width)];
+        let leaf = self.frames.frame(&mut row)?;
+        let path = self.frames.digests(MerkleTree::path_length(token, model.shape.tokens))?;
+        let root = MerkleTree::root_from_path(leaf, token, model.shape.tokens, &path);
+        Fault::unless(
+            root == model.embedding_root,
+            Code::CellEmbedding,
+            "the embedding is not the model's for this token",
+        )?;
+        self.verdict.passed(Check::Embedding, 1);
+        Ok(Bounded::embedding(model, &row))
+    }
+
+    /// Consecutive leaves of a position, end to end.
+    fn read_leaves(&mut self, leaves: Range<usize>, digests: &[Digest]) -> Result<Vec<u8>, Fault> {
+        let mut bytes = Vec::new();
+        for leaf in leaves {
+            let start = bytes.len();
+            bytes.resize(start + self.verifier.layout.leaves[leaf].len(), 0);
+            let digest = self.frames.frame(&mut bytes[start..])?;
+            self.require_committed(digest, digests[leaf], 1, "a record")?;
+        }
+        Ok(bytes)
+    }
+
+    fn check_cell(&mut self, segment: usize, position: usize) -> Result<(), Fault> {
+        let Verifier { layout, basis, language, .. } = self.verifier;
+        let producing = self.extent.producing().contains(&position);
+        let digests = self.read_leaf_digests(position)?;
+        let residual = match segment {
+            0 => self.read_embedding(position)?,
+            _ => Bounded::checkpoint(&self.read_leaves(2 * segment - 1..2 * segment, &digests)?),
+        };
+        let records = self.read_leaves(layout.leaves_of(segment, producing), &digests)?;
+
+        let cell = Cell { position, segment, producing, records: &records, context: &self.context };
+        let witness = &mut Judge { basis, frames: self.frames, products: self.products, verdict: self.verdict };
+        let Some(logits) = (Replay { model: &language.description, layout, cell, witness }).run(residual)? else {
+            return Ok(());
+        };
+        let share = replay::check_tail(logits, &self.draws[&position], &self.sampler, &self.tokens[..=position]);
+        let checked = self.verdict.bounded(Check::Tail, 1, share, Code::Tail, "a token's record of logits");
+        checked.map_err(|fault| fault.in_layer(layout.shape.layers))
+    }
+}

@@ -1,0 +1,97 @@
+//! The verifier's key: a model's description, a secret vector r, and `rᵀW` for every stack.
+
+use crate::error::require;
+use crate::hash::Domain;
+use crate::math::field::{self, P};
+use crate::math::grid::GridInput;
+use crate::model::{Description, Model};
+use crate::replay::{Layout, Profile, Stack};
+use crate::wire::envelope::Kind;
+use crate::{Progress, Result};
+use std::sync::Arc;
+use zerocopy::IntoBytes;
+use zeroize::Zeroizing;
+
+/// All that a verifier needs. A provider who learns it can forge openings.
+pub struct Key {
+    description: Arc<Description>,
+    seed: Zeroizing<[u8; 32]>,
+    /// `rᵀW` of each stack.
+    folds: Zeroizing<Vec<Vec<u64>>>,
+}
+
+/// The part of a key that checks products.
+pub(super) struct Secret {
+    r: Zeroizing<Vec<u64>>,
+    folds: Zeroizing<Vec<Vec<u64>>>,
+}
+
+/// One r serves all stacks: each uses as much of it as it has rows.
+fn expand(seed: &[u8; 32], layout: &Layout) -> Zeroizing<Vec<u64>> {
+    let mut r = Zeroizing::new(vec![0_u64; layout.stacks.iter().map(|stack| stack.rows).fold(0, usize::max)]);
+    Domain::SECRET.hasher().update(seed).finalize_xof().fill(r.as_mut_bytes());
+    r.iter_mut().for_each(|element| *element = (*element & P) % P);
+    r
+}
+
+impl Key {
+    /// Makes a key with a fresh secret, in one pass over the weights. Progress is in weights.
+    pub fn generate(model: &Model, progress: Progress) -> Result<Self> {
+        Ok(Self::from_seed(model, crate::random()?, progress))
+    }
+
+    /// Makes the key of a given secret.
+    pub fn from_seed(model: &Model, seed: [u8; 32], progress: Progress) -> Self {
+        let layout = Layout::new(model.description(), Profile::GgmlCpu);
+        let r = expand(&seed, &layout);
+        let size = |stack: &Stack| (stack.rows * stack.columns) as u64;
+        let (mut done, total) = (0, layout.stacks.iter().map(size).sum());
+        let folds = layout.stacks.iter().map(|stack| {
+            let (mut fold, mut rest) = (vec![0; stack.columns], &r[..]);
+            for &matrix in &stack.matrices {
+                let own;
+                (own, rest) = rest.split_at(layout.shape.size_of(matrix.role).0);
+                model.install(|| model.weights(matrix).fold_into(own, &mut fold));
+            }
+            done += size(stack);
+            progress(done, total);
+            fold
+        });
+        Self { description: model.description().clone(), seed: seed.into(), folds: Zeroizing::new(folds.collect()) }
+    }
+
+    /// The model that it is for.
+    pub fn description(&self) -> &Arc<Description> {
+        &self.description
+    }
+
+    /// The key file.
+    pub fn encode(&self) -> Zeroizing<Vec<u8>> {
+        Kind::Key.encode_file(&(&*self.description, &*self.seed, &*self.folds)).into()
+    }
+
+    /// Reads a key file.
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let (description, seed, folds): (Description, [u8; 32], Vec<Vec<u64>>) =
+            Kind::Key.decode(Kind::Key.check_file(bytes)?)?;
+        description.validate()?;
+        Ok(Self { description: Arc::new(description), seed: seed.into(), folds: folds.into() })
+    }
+
+    pub(super) fn into_secret(self, layout: &Layout) -> Result<Secret> {
+        let lengths_fit = self.folds.iter().map(Vec::len).eq(layout.stacks.iter().map(|stack| stack.columns));
+        require!(
+            lengths_fit && self.folds.iter().flatten().all(|&element| element < P),
+            "the key does not fit its own model"
+        );
+        Ok(Secret { r: expand(&self.seed, layout), folds: self.folds })
+    }
+}
+
+impl Secret {
+    /// Freivalds' check: wrong products pass with probability 2^-61, and right ones always.
+    pub fn accepts(&self, stack: &Stack, input: &GridInput, products: &[i64]) -> bool {
+        field::in_range(products)
+            && field::dot(&self.r[..stack.rows], products) == field::dot(&self.folds[stack.index], &input.values)
+    }
+}

@@ -1,0 +1,100 @@
+//! The header of every binary format, and the checksum of those that are kept in files.
+
+use crate::error::{refuse, require};
+use crate::hash::Domain;
+use crate::{Error, Result};
+use borsh::{BorshDeserialize, BorshSerialize};
+
+/// The version of every format.
+pub const VERSION: u32 = 1;
+
+/// The binary formats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "see `Kind::name`")]
+pub enum Kind {
+    Key,
+    SigningKey,
+    Receipt,
+    Challenge,
+    Bundle,
+}
+
+impl Kind {
+    fn magic(self) -> &'static [u8; 8] {
+        match self {
+            Self::Key => b"CLLMVKEY",
+            Self::SigningKey => b"CLLMSKEY",
+            Self::Receipt => b"CLLMRCPT",
+            Self::Challenge => b"CLLMCHAL",
+            Self::Bundle => b"CLLMBNDL",
+        }
+    }
+
+    /// What messages call it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Key => "verifier key",
+            Self::SigningKey => "signing key",
+            Self::Receipt => "receipt",
+            Self::Challenge => "challenge",
+            Self::Bundle => "bundle",
+        }
+    }
+
+    /// The format that some bytes start as.
+    pub fn of(bytes: &[u8]) -> Option<Self> {
+        [Self::Key, Self::SigningKey, Self::Receipt, Self::Challenge, Self::Bundle]
+            .into_iter()
+            .find(|kind| bytes.starts_with(kind.magic()))
+    }
+
+    /// The header, then a value.
+    pub fn encode(self, value: &impl BorshSerialize) -> Vec<u8> {
+        borsh::to_vec(&(self.magic(), VERSION, value)).expect("no NaN is ever encoded")
+    }
+
+    fn check_magic(self, bytes: &[u8]) -> Result<()> {
+        let found = match Self::of(bytes) {
+            Some(kind) if kind == self => return Ok(()),
+            Some(kind) => format!("a {}", kind.name()),
+            None if bytes.starts_with(b"GGUF") => "a GGUF model".into(),
+            None if bytes.is_empty() => "empty".into(),
+            None => "of an unknown kind".into(),
+        };
+        Err(Error::Invalid(format!("expected a {}, but this is {found}", self.name())))
+    }
+
+    /// Reads the header and a value, and returns the bytes after them.
+    pub fn decode_start<T: BorshDeserialize>(self, bytes: &[u8]) -> Result<(T, &[u8])> {
+        self.check_magic(bytes)?;
+        let malformed = |error| Error::Invalid(format!("the {} is malformed: {error}", self.name()));
+        let mut rest = &bytes[8..];
+        match u32::deserialize(&mut rest).map_err(malformed)? {
+            VERSION => Ok((T::deserialize(&mut rest).map_err(malformed)?, rest)),
+            version => refuse!("version {version} of the {} format; this build reads version {VERSION}", self.name()),
+        }
+    }
+
+    /// Reads the header and a value that nothing follows.
+    pub fn decode<T: BorshDeserialize>(self, bytes: &[u8]) -> Result<T> {
+        let (value, rest) = self.decode_start(bytes)?;
+        require!(rest.is_empty(), "the {} has {} bytes too many", self.name(), rest.len());
+        Ok(value)
+    }
+
+    /// [`Self::encode`], then a checksum.
+    pub fn encode_file(self, value: &impl BorshSerialize) -> Vec<u8> {
+        let mut bytes = self.encode(value);
+        bytes.extend(Domain::FILE.hash(&bytes));
+        bytes
+    }
+
+    /// The bytes of a file before its checksum, if that holds.
+    pub fn check_file(self, bytes: &[u8]) -> Result<&[u8]> {
+        self.check_magic(bytes)?;
+        let content = bytes.split_last_chunk().filter(|&(content, checksum)| Domain::FILE.hash(content) == *checksum);
+        Ok(content
+            .ok_or_else(|| Error::Invalid(format!("the {} is damaged or incomplete: its checksum fails", self.name())))?
+            .0)
+    }
+}
