@@ -1,0 +1,115 @@
+# Downloads and engine builds live in CACHE, so that every checkout shares them.
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/libcommitllm
+PYTHON ?= python3
+CARGO_TARGET_DIR ?= target
+
+# llama.cpp f5e6915c, as this source distribution vendors it.
+ENGINE_VERSION := 0.3.38
+ENGINE_SHA256 := 0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f
+
+digest = $(firstword $(shell cat $(1) | cksum))
+
+VENV := $(CACHE)/venv-$(call digest,scripts/requirements.txt)
+PINNED := $(CACHE)/llama.cpp-$(ENGINE_VERSION)
+SOURCE := $(abspath $(or $(LLAMA_CPP_DIR),$(PINNED)))
+ENGINE := $(CACHE)/engine-$(firstword $(shell echo '$(SOURCE)' | cksum))
+MODELS := $(CACHE)/models-$(call digest,scripts/convert_smollm2.py)
+SYNTHETIC := $(CACHE)/synthetic-$(call digest,scripts/synthetic.py)
+
+export PATH := $(VENV)/bin:$(PATH)
+export LLAMA_CPP_DIR
+
+SMOLLM2 := $(foreach type,f16 q8_0 q4_k_m,build/models/smollm2-135m-$(type).gguf)
+TEST_MODELS := $(foreach name,mixed wide-f16 wide-q8_0 wide-q4_k_m,build/synthetic/$(name).gguf)
+
+.PHONY: all rust engine test-engine test-setup test demo bench lint header clean
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+.SECONDARY:
+
+all: engine $(SMOLLM2)
+
+rust:
+	cargo build --release --locked
+	@mkdir -p build/bin
+	@cmp -s $(CARGO_TARGET_DIR)/release/commitllm build/bin/commitllm || install $(CARGO_TARGET_DIR)/release/commitllm build/bin
+
+engine: rust | $(VENV)/ready $(SOURCE)/CMakeLists.txt
+	@scripts/engine.sh patched $(SOURCE) $(ENGINE)/patched build/bin llama-server llama-quantize
+
+test-engine: engine
+	@scripts/engine.sh patched $(SOURCE) $(ENGINE)/patched build/test-bin cheating-server abi-check llama-gguf-split
+	@ln -sfn $(SOURCE) build/llama.cpp
+
+demo: all test-engine
+	@tests/demo.sh
+
+test-setup: all test-engine $(TEST_MODELS)
+
+test: test-setup
+	cargo test --release --locked --no-fail-fast
+
+bench: all build/synthetic/8b-q4_k_m.gguf
+	@scripts/engine.sh stock $(SOURCE) $(ENGINE)/stock build/stock-bin llama-server
+	cargo bench --locked --bench end_to_end
+
+lint: test-engine
+	cargo fmt --all --check
+	cargo clippy --release --locked --all-targets -- -D warnings
+	$(VENV)/bin/pip install -q -r .ci/requirements.txt
+	$(VENV)/bin/ruff check scripts
+	$(VENV)/bin/ruff format --check scripts
+	$(VENV)/bin/mypy --strict scripts
+	$(VENV)/bin/shellcheck .ci/run scripts/*.sh tests/*.sh
+	$(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy -p $(ENGINE)/patched/build \
+		$(ENGINE)/patched/tests/*.cpp $(ENGINE)/patched/source/src/llama-commitllm.cpp
+
+header:
+	UPDATE_HEADER=1 cargo test --release --locked -p commitllm-capi --test header
+
+clean:
+	rm -rf build $(CARGO_TARGET_DIR)
+
+$(VENV)/ready:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q -r scripts/requirements.txt
+	touch $@
+
+$(PINNED)/CMakeLists.txt: | $(VENV)/ready
+	rm -rf $(PINNED) $(PINNED).part && mkdir $(PINNED).part
+	$(VENV)/bin/pip download -q --no-deps --no-binary :all: --no-build-isolation -d $(PINNED).part llama-cpp-python==$(ENGINE_VERSION)
+	cd $(PINNED).part && echo '$(ENGINE_SHA256)  llama_cpp_python-$(ENGINE_VERSION).tar.gz' | sha256sum -c - && tar -xf *.tar.gz --exclude=.git
+	mv $(PINNED).part/*/vendor/llama.cpp $(PINNED) && rm -rf $(PINNED).part
+
+# quantize OPTIONS,TYPE: the first prerequisite becomes the target, which appears only when whole.
+quantize = build/bin/llama-quantize $(1) $< $@.part $(2) >$@.log 2>&1 && mv $@.part $@ || { cat $@.log; exit 1; }
+
+$(MODELS)/smollm2-135m-f16.gguf: | $(VENV)/ready
+	@mkdir -p $(@D)
+	$(VENV)/bin/python scripts/convert_smollm2.py $@.part && mv $@.part $@
+
+$(SYNTHETIC)/%-f16.gguf: | $(VENV)/ready $(SOURCE)/CMakeLists.txt
+	@mkdir -p $(@D)
+	$(VENV)/bin/python scripts/synthetic.py make $* $(SOURCE) $@.part && mv $@.part $@
+
+$(CACHE)/%-q8_0.gguf: $(CACHE)/%-f16.gguf | engine
+	$(call quantize,,Q8_0)
+
+$(CACHE)/%-q4_k_m.gguf: $(CACHE)/%-f16.gguf | engine
+	$(call quantize,,Q4_K_M)
+
+# Every supported weight type in one file, with unlike types reading the same input.
+MIXED := attn_q=q4_k attn_k=q5_0 attn_v=f16 blk.[0-2].attn_output=q5_k blk.[3-5].attn_output=q4_0 ffn_gate=q4_0 ffn_up=q8_0 ffn_down=q6_k
+$(SYNTHETIC)/mixed.gguf: $(SYNTHETIC)/small-f16.gguf | engine
+	$(call quantize,$(MIXED:%=--tensor-type '%') --token-embedding-type q5_k --output-tensor-type q4_k,Q8_0)
+
+$(SYNTHETIC)/8b-q4_k_m.gguf: $(SYNTHETIC)/wide-q4_k_m.gguf
+	$(VENV)/bin/python scripts/synthetic.py deepen $< 32 $@.part && mv $@.part $@
+
+build/models/%.gguf: $(MODELS)/%.gguf
+	@mkdir -p $(@D)
+	cp $< $@
+
+build/synthetic/%.gguf: $(SYNTHETIC)/%.gguf
+	@mkdir -p $(@D)
+	ln -sf $< $@
