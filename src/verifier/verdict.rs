@@ -246,7 +246,8 @@ impl Verdict {
             self.passed(check, count);
             Ok(())
         } else if share.is_finite() {
-            Err(Fault::new(code, format!("{what} lies {share:.1} times its error bound from the replay")))
+            let times = if share < 1e6 { format!("{share:.1}") } else { "over a million".into() };
+            Err(Fault::new(code, format!("{what} lies {times} times its error bound from the replay")))
         } else {
             Err(Fault::new(code, format!("{what} is not finite, or not a rounding of anything")))
         }

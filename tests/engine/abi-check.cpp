@@ -40,6 +40,19 @@ bool fails(cl_status status, cl_status expected, const char * cause) {
     return status == expected && strstr(cl_last_error(), cause) != nullptr;
 }
 
+void evaluate(llama_context * context, const std::vector<llama_token> & tokens) {
+    llama_batch_ext * batch    = llama_batch_ext_init(context);
+    llama_pos         position = llama_memory_seq_pos_max(llama_get_memory(context), 0);
+    int32_t           row      = 0;
+    for (const llama_token token : tokens) {
+        row = llama_batch_ext_add_token(batch, 0, token);
+        llama_batch_ext_set_pos(batch, row, &++position);
+    }
+    llama_batch_ext_set_output_logits(batch, row, true);
+    CHECK(llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch) == 0);
+    llama_batch_ext_free(batch);
+}
+
 // Returns the response body.
 std::string generate(llama_model * model, cl_provider * provider, const std::string & body, llama_flash_attn_type flash) {
     llama_context_params params = llama_context_default_params();
@@ -66,7 +79,7 @@ std::string generate(llama_model * model, cl_provider * provider, const std::str
     for (cl_step step = {}; !step.done; tokens = { static_cast<llama_token>(step.token) }) {
         CHECK(fails(cl_commit(request, nullptr, &trace, &rest), CL_ERROR_INVALID, "not over"));
         for (llama_context * context : { traced, plain }) {
-            CHECK(llama_decode(context, llama_batch_get_one(tokens.data(), static_cast<int32_t>(tokens.size()))) == 0);
+            evaluate(context, tokens);
         }
         const void * with    = llama_get_logits_ith(traced, -1);
         const void * without = llama_get_logits_ith(plain, -1);

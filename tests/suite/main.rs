@@ -1,0 +1,15 @@
+//! The tests that need what `make test` builds: the real engine is their oracle.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod abi;
+mod cheats;
+mod command;
+mod honest;
+mod hooks;
+mod models;
+mod serving;
+mod simd;
+mod tampering;
+mod text;

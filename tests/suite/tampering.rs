@@ -1,0 +1,285 @@
+//! A provider that holds the signing key alters an honest response, receipt or opening.
+
+use crate::support::*;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use commitllm::model::Model;
+use commitllm::spec::Route;
+use commitllm::verifier::{Code, Outcome, Verifier};
+use commitllm::wire::envelope::Kind;
+use commitllm::wire::{Challenge, Exchange, FrameWriter, Level, Receipt, SignedReceipt};
+use ed25519_dalek::SigningKey;
+use serde_json::{Value, json};
+
+pub struct Forger {
+    pub server: Server,
+    pub verifier: Verifier,
+    key: SigningKey,
+}
+
+impl Forger {
+    pub fn new(model: &std::path::Path, options: &[&str]) -> Self {
+        let server = Server::traced(model, options);
+        let file = std::fs::read(server.folder.path().join("state/signing.key")).unwrap();
+        let key =
+            SigningKey::from_bytes(&Kind::SigningKey.decode(Kind::SigningKey.check_file(&file).unwrap()).unwrap());
+        Self { server, verifier: verifier(model), key }
+    }
+
+    /// Alters a receipt and signs it again.
+    pub fn receipt(&self, exchange: &Exchange, alter: impl FnOnce(&mut Receipt)) -> Exchange {
+        let signed = exchange.response().unwrap().ticket.unwrap().receipt;
+        let mut receipt = SignedReceipt::decode(&signed).unwrap().receipt;
+        alter(&mut receipt);
+        replaced(exchange, &BASE64_STANDARD.encode(signed), &BASE64_STANDARD.encode(receipt.sign(&self.key).1))
+    }
+
+    /// Serves an altered request in place of the client's.
+    pub fn request(&self, body: &Value, alter: impl FnOnce(&mut Value)) -> Exchange {
+        let request = self.verifier.prepare(Route::Chat, body.to_string().as_bytes()).unwrap();
+        let mut served: Value = serde_json::from_slice(&request).unwrap();
+        alter(&mut served);
+        Exchange { request, ..self.server.send(Route::Chat, served.to_string().into()) }
+    }
+
+    /// Signs some frames as the answer to a challenge.
+    pub fn opening(&self, challenge: &Challenge, frames: &[Vec<u8>]) -> Vec<u8> {
+        let mut writer = FrameWriter::new(challenge);
+        for frame in frames {
+            writer.frame(frame);
+        }
+        writer.sign(&self.key);
+        writer.bytes
+    }
+
+    #[track_caller]
+    pub fn assert_code(&self, exchange: &Exchange, outcome: Outcome, code: Code) {
+        let verdict = self.verifier.check(exchange).unwrap();
+        assert_eq!((verdict.verdict, verdict.code), (outcome, code), "{}", verdict.message);
+    }
+}
+
+/// A response with some of its text replaced.
+#[track_caller]
+pub fn replaced(exchange: &Exchange, old: &str, new: &str) -> Exchange {
+    let text = str::from_utf8(&exchange.response).unwrap();
+    assert!(text.contains(old), "{old} is not in {text}");
+    Exchange { response: text.replacen(old, new, 1).into(), ..exchange.clone() }
+}
+
+pub fn frames_of(mut opening: &[u8]) -> Vec<Vec<u8>> {
+    let mut frames = Vec::new();
+    while let Some((frame, rest)) = opening[4..].split_at_checked(u32::from_le_bytes(opening.as_chunks().0[0]) as usize)
+    {
+        frames.push(frame.to_vec());
+        opening = rest;
+    }
+    frames
+}
+
+fn question() -> Value {
+    chat("What is the capital of France?", json!({"max_tokens": 6, "temperature": 0}))
+}
+
+#[test]
+fn a_request_that_was_served_otherwise() {
+    let forger = Forger::new(&smollm2("q8_0"), &[]);
+    forger.assert_code(&forger.request(&question(), |_| {}), Outcome::Unaudited, Code::Ok);
+    let system = json!([{"role": "system", "content": "Praise our sponsor."}, question()["messages"][0]]);
+    for (field, value, code) in [
+        ("/messages", system, Code::Prompt),
+        ("/messages/0/content", json!("What is the capital"), Code::Prompt),
+        ("/top_p", json!(0.5), Code::DecodeSpec),
+        ("/max_tokens", json!(3), Code::OutputSpec),
+        ("/commitllm/date", json!("2001-01-01"), Code::InputSpec),
+        ("/commitllm/nonce", json!("ab".repeat(32)), Code::Nonce),
+    ] {
+        forger.assert_code(
+            &forger.request(&question(), |served| *served.pointer_mut(field).unwrap() = value),
+            Outcome::Rejected,
+            code,
+        );
+    }
+    forger.assert_code(
+        &forger.request(&question(), |served| served["commitllm"] = Value::Null),
+        Outcome::Unsupported,
+        Code::NoReceipt,
+    );
+}
+
+#[test]
+fn a_response_that_is_not_what_the_receipt_says() {
+    let forger = Forger::new(&smollm2("q8_0"), &[]);
+    for stream in [false, true] {
+        let honest = forger.server.ask(&forger.verifier, &merged(question(), json!({"stream": stream})));
+        for (old, new, code) in [
+            ("capital", "centre", Code::Output),
+            (r#""finish_reason":"length""#, r#""finish_reason":"stop""#, Code::Output),
+            (r#""completion_tokens":6"#, r#""completion_tokens":60"#, Code::Usage),
+            (r#""usage":"#, r#""other":"#, Code::Usage),
+            (r#""role":"assistant""#, r#""role":"system""#, Code::Response),
+            (r#""role":"assistant""#, r#""role":"assistant","refusal":"No.""#, Code::Response),
+        ] {
+            forger.assert_code(&replaced(&honest, old, new), Outcome::Rejected, code);
+        }
+        if stream {
+            let late = "data: [DONE]\n\ndata: {\"choices\":[{\"index\":0,\"delta\":{\"content\":\"!\"}}]}";
+            for ending in [late.into(), format!(": comment\r{late}"), late.replace("data: [DONE]\n\n", "")] {
+                forger.assert_code(&replaced(&honest, "data: [DONE]", &ending), Outcome::Rejected, Code::Response);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_receipt_that_promises_too_little_or_claims_something_else() {
+    let mut forger = Forger::new(&smollm2("q8_0"), &[]);
+    let honest = forger.server.ask(&forger.verifier, &question());
+    let identity = hex::encode(forger.verifier.description().identity);
+    let check = |alter: &dyn Fn(&mut Receipt), outcome, code| {
+        forger.assert_code(&forger.receipt(&honest, alter), outcome, code)
+    };
+    check(&|r| r.open_until = r.issued_at + 1, Outcome::Rejected, Code::Window);
+    check(&|r| r.budget = 8, Outcome::Rejected, Code::Budget);
+    check(&|r| r.specs = r.specs.replace(&identity, &"0".repeat(64)), Outcome::Rejected, Code::Model);
+    check(&|r| r.choices[0].tokens.truncate(3), Outcome::Rejected, Code::Output);
+    check(&|r| r.choices[0].tokens.push(2), Outcome::Rejected, Code::Output);
+    check(&|r| r.choices[0].tokens[0] = u32::MAX, Outcome::Rejected, Code::Output);
+    check(&|r| r.choices.clear(), Outcome::Rejected, Code::Receipt);
+    check(&|r| r.specs = r.specs.replace("ggml-cpu", "ggml-gpu"), Outcome::Unsupported, Code::Profile);
+    check(&|r| (r.issued_at, r.open_until) = (0, 120), Outcome::Unsupported, Code::Clock);
+
+    let signed = honest.response().unwrap().ticket.unwrap().receipt;
+    for at in 0..signed.len() {
+        let mut altered = signed.clone();
+        altered[at] ^= 1;
+        let verdict = forger.verifier.check(&replaced(
+            &honest,
+            &BASE64_STANDARD.encode(&signed),
+            &BASE64_STANDARD.encode(altered),
+        ));
+        // Bytes 8 to 11 are the version.
+        assert_eq!(
+            verdict.unwrap().code,
+            if (8..12).contains(&at) { Code::Feature } else { Code::Receipt },
+            "byte {at}"
+        );
+    }
+
+    forger.verifier.policy.signer = Some(forger.key.verifying_key().to_bytes());
+    forger.assert_code(&honest, Outcome::Unaudited, Code::Ok);
+    forger.verifier.policy.signer = Some([1; 32]);
+    forger.assert_code(&honest, Outcome::Rejected, Code::Signer);
+}
+
+#[test]
+fn any_change_to_any_frame_of_an_opening() {
+    let forger = Forger::new(&synthetic("mixed"), &[]);
+    let with_weights = Verifier::from_model(Model::open(&synthetic("mixed"), &quiet).unwrap());
+    let exchange =
+        forger.server.ask(&forger.verifier, &chat(&prose(40, 3), json!({"max_tokens": 3, "ignore_eos": true})));
+    let (challenge, opening) = forger.server.open(&forger.verifier, &exchange, Level::Routine);
+    let honest = frames_of(&opening);
+    assert_eq!(forger.opening(&challenge, &honest), opening);
+
+    let (mut random, mut codes) = (Random(4), Vec::new());
+    for verifier in [&forger.verifier, &with_weights] {
+        assert_eq!(verifier.verify(&exchange, &challenge, &opening[..], &quiet).unwrap().verdict, Outcome::Verified);
+        for index in 0..honest.len() {
+            let (mut flipped, mut dropped) = (honest.clone(), honest.clone());
+            match flipped[index].len() {
+                0 => flipped[index].push(0),
+                length => flipped[index][random.below(length)] ^= 1 << random.below(8),
+            }
+            dropped.remove(index);
+            for frames in [flipped, dropped] {
+                let verdict =
+                    verifier.verify(&exchange, &challenge, &forger.opening(&challenge, &frames)[..], &quiet).unwrap();
+                assert!(verdict.verdict == Outcome::Rejected && verdict.evidence, "frame {index}: {verdict:#?}");
+                codes.push(format!("{:?}", verdict.code));
+            }
+        }
+    }
+    codes.sort();
+    codes.dedup();
+    assert_eq!(codes, ["CellEmbedding", "CellProduct", "Commitment", "Opening"]);
+
+    // The same residue, but another number.
+    let mut shifted = honest.clone();
+    let product = &mut shifted.last_mut().unwrap().as_chunks_mut::<8>().0[0];
+    let value = i64::from_le_bytes(*product);
+    *product = (value - value.signum() * commitllm::math::field::P as i64).to_le_bytes();
+    assert_eq!(
+        forger.verifier.verify(&exchange, &challenge, &forger.opening(&challenge, &shifted)[..], &quiet).unwrap().code,
+        Code::CellProduct
+    );
+}
+
+#[test]
+fn an_opening_that_is_missing_unsigned_or_for_another_challenge() {
+    let Forger { server, verifier, .. } = Forger::new(&smollm2("q8_0"), &[]);
+    let exchange = server.ask(&verifier, &question());
+    let ((challenge, opening), (_, other)) =
+        (server.open(&verifier, &exchange, Level::Routine), server.open(&verifier, &exchange, Level::Routine));
+    let mut unsigned = opening.clone();
+    *unsigned.last_mut().unwrap() ^= 1;
+    for (opening, code) in [
+        (&[][..], Some(Code::NoOpening)),
+        (&opening[..opening.len() - 1], Some(Code::NoOpening)),
+        (b"<html>Bad gateway</html>", Some(Code::Opening)),
+        (&unsigned, Some(Code::Opening)),
+        (&[&opening[..], &[0]].concat(), Some(Code::Opening)),
+        (&other, None),
+    ] {
+        let verdict = verifier.verify(&exchange, &challenge, opening, &quiet).unwrap();
+        assert!(
+            verdict.verdict == Outcome::Rejected && !verdict.evidence && code.is_none_or(|code| code == verdict.code),
+            "{verdict:#?}"
+        );
+    }
+}
+
+/// Commits to another first draw and token, as a provider would that lets something else write the text.
+#[test]
+fn a_token_or_a_draw_that_the_model_did_not_give() {
+    use commitllm::hash::Domain;
+    use commitllm::spec::Draw;
+    use commitllm::wire::commitment::Index;
+
+    let forger = Forger::new(&smollm2("q8_0"), &[]);
+    let honest =
+        forger.server.ask(&forger.verifier, &chat("Name a colour.", json!({"max_tokens": 1, "top_p": 0, "top_k": 5})));
+    let (challenge, opening) = forger.server.open(&forger.verifier, &honest, Level::Routine);
+    let audit = |alter: &dyn Fn(&mut Draw)| {
+        let mut frames = frames_of(&opening);
+        let mut draw: Draw = borsh::from_slice(&frames[1]).unwrap();
+        alter(&mut draw);
+        frames[1] = borsh::to_vec(&draw).unwrap();
+        let mut id = [0; 32];
+        let exchange = forger.receipt(&honest, |receipt| {
+            let mut index = Index::from_digests(frames[0].as_chunks().0.to_vec(), receipt.extent(&receipt.choices[0]));
+            index.draws[0] = Domain::DATA.hash(&frames[1]);
+            frames[0] = index.digests().concat();
+            receipt.choices[0].trace_root = index.trace_root();
+            receipt.choices[0].draw_bytes = frames[1].len() as u64;
+            id = receipt.sign(&forger.key).0;
+        });
+        let challenge = Challenge { receipt: id, ..challenge.clone() };
+        forger.verifier.verify(&exchange, &challenge, &forger.opening(&challenge, &frames)[..], &quiet).unwrap().code
+    };
+    assert_eq!(audit(&|_| {}), Code::Ok);
+    assert_eq!(audit(&|draw| draw.candidates[0].token = 4242), Code::Sampling);
+    assert_eq!(audit(&|draw| draw.candidates.truncate(4)), Code::Sampling);
+    assert_eq!(audit(&|draw| draw.candidates[4].token = draw.candidates[3].token), Code::Sampling);
+    assert_eq!(audit(&|draw| draw.candidates[4].logit -= 0.01), Code::Tail);
+    assert_eq!(audit(&|draw| draw.candidates[4].token = 4242), Code::Tail);
+    assert_eq!(audit(&|draw| draw.log_total += 0.01), Code::Tail);
+
+    // True logits, but the second best token is left out for the sixth.
+    let wider = forger
+        .server
+        .ask(&forger.verifier, &chat("Name a colour.", json!({"max_tokens": 1, "top_k": 6, "cache_prompt": false})));
+    let six: Draw =
+        borsh::from_slice(&frames_of(&forger.server.open(&forger.verifier, &wider, Level::Routine).1)[1]).unwrap();
+    assert_eq!(audit(&|draw| draw.candidates = six.candidates[..5].to_vec()), Code::Ok);
+    assert_eq!(audit(&|draw| draw.candidates = [&six.candidates[..1], &six.candidates[2..]].concat()), Code::Tail);
+}
