@@ -19,7 +19,9 @@ use support::*;
 struct Subject {
     name: &'static str,
     path: PathBuf,
-    /// Rounds, and tokens in each.
+    /// How often the servers are started.
+    starts: usize,
+    /// Rounds after each start, and tokens in each.
     decode: (usize, usize),
     prefill: (usize, usize),
 }
@@ -60,33 +62,59 @@ fn keygen(subject: &Subject) -> Verifier {
     verifier
 }
 
-/// Times whole requests, from the first byte sent to the last received, in alternating order.
-fn compare(
-    label: &str,
-    servers: &[Server; 2],
-    verifier: &Verifier,
-    (rounds, tokens): (usize, usize),
-    body: impl Fn(u64) -> Value,
-) {
-    let times: Vec<_> = (0..=rounds)
-        .map(|round| {
-            let plain =
-                merged(body(round as u64), json!({"ignore_eos": true, "cache_prompt": false})).to_string().into_bytes();
-            let bodies = [plain.clone(), verifier.prepare(Route::Completion, &plain).unwrap()];
-            let mut times = [0.0; 2];
-            for side in [round % 2, 1 - round % 2] {
-                times[side] = timed(|| servers[side].send(Route::Completion, bodies[side].clone())).0;
-            }
-            times
-        })
-        .skip(1)
-        .collect();
-    let [stock, traced] = [0, 1].map(|side| tokens as f64 / median(times.iter().map(|pair| pair[side])));
-    let [low, middle, high] = quartiles(times.iter().map(|[stock, traced]| 100.0 * (traced / stock - 1.0)));
-    row(
-        &format!("{label}, {rounds} x {tokens} tokens"),
-        format!("stock {stock:.1}/s, traced {traced:.1}/s: {middle:+.1}% time (quartiles {low:+.1}% to {high:+.1}%)"),
-    );
+/// A stock server, and a traced one.
+fn servers(subject: &Subject) -> [Server; 2] {
+    let options = ["--ctx-size", "4096", "--cache-ram", "0"];
+    [
+        Server::start(Command::new(built("stock-bin/llama-server")), &subject.path, &options, false).unwrap(),
+        Server::traced(&subject.path, &[&options[..], &["--commitllm-ring", "1536"]].concat()),
+    ]
+}
+
+/// Times whole requests on both servers, from the first byte sent to the last received, in alternating order and
+/// after one round to warm up.
+fn race(servers: &[Server; 2], verifier: &Verifier, rounds: usize, body: impl Fn(u64) -> Value) -> Vec<[f64; 2]> {
+    let round = |round: usize| {
+        let plain =
+            merged(body(round as u64), json!({"ignore_eos": true, "cache_prompt": false})).to_string().into_bytes();
+        let (bodies, mut times) = ([plain.clone(), verifier.prepare(Route::Completion, &plain).unwrap()], [0.0; 2]);
+        for side in [round % 2, 1 - round % 2] {
+            times[side] = timed(|| servers[side].send(Route::Completion, bodies[side].clone())).0;
+        }
+        times
+    };
+    (0..=rounds).map(round).collect::<Vec<_>>().split_off(1)
+}
+
+fn generation(subject: &Subject, verifier: &Verifier) {
+    let (mut decode, mut prefill) = (Vec::new(), Vec::new());
+    // Two processes of one program differ by a few percent for as long as they run, so both are started afresh.
+    for _ in 0..subject.starts {
+        let (servers, (rounds, tokens)) = (servers(subject), subject.decode);
+        decode.extend(race(
+            &servers,
+            verifier,
+            rounds,
+            |seed| json!({"prompt": prompt(verifier, 1, seed), "max_tokens": tokens}),
+        ));
+        let (rounds, tokens) = subject.prefill;
+        prefill.extend(race(
+            &servers,
+            verifier,
+            rounds,
+            |seed| json!({"prompt": prompt(verifier, tokens, seed), "max_tokens": 1}),
+        ));
+    }
+    for (label, times, tokens) in [("decode", decode, subject.decode.1), ("prefill", prefill, subject.prefill.1)] {
+        let [stock, traced] = [0, 1].map(|side| tokens as f64 / median(times.iter().map(|pair| pair[side])));
+        let [low, middle, high] = quartiles(times.iter().map(|[stock, traced]| 100.0 * (traced / stock - 1.0)));
+        row(
+            &format!("{label}, {} x {tokens} tokens", times.len()),
+            format!(
+                "stock {stock:.1}/s, traced {traced:.1}/s: {middle:+.1}% time (quartiles {low:+.1}% to {high:+.1}%)"
+            ),
+        );
+    }
 }
 
 fn audits(server: &Server, verifier: &Verifier, exchange: &Exchange, prefill: f64) {
@@ -130,26 +158,9 @@ fn audits(server: &Server, verifier: &Verifier, exchange: &Exchange, prefill: f6
 fn run(subject: &Subject) {
     println!("{}", subject.name);
     let verifier = keygen(subject);
-    let options = ["--ctx-size", "4096", "--cache-ram", "0"];
-    let servers = [
-        Server::start(Command::new(built("stock-bin/llama-server")), &subject.path, &options, false).unwrap(),
-        Server::traced(&subject.path, &[&options[..], &["--commitllm-window", "60"]].concat()),
-    ];
-    compare(
-        "decode",
-        &servers,
-        &verifier,
-        subject.decode,
-        |seed| json!({"prompt": prompt(&verifier, 1, seed), "max_tokens": subject.decode.1}),
-    );
-    compare(
-        "prefill",
-        &servers,
-        &verifier,
-        subject.prefill,
-        |seed| json!({"prompt": prompt(&verifier, subject.prefill.1, seed), "max_tokens": 1}),
-    );
+    generation(subject, &verifier);
 
+    let servers = servers(subject);
     let text = prompt(&verifier, 1000, 99);
     let (prefill, _) =
         timed(|| servers[0].send(Route::Completion, json!({"prompt": text, "max_tokens": 1}).to_string().into()));
@@ -171,8 +182,14 @@ fn run(subject: &Subject) {
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    let small = |name, kind| Subject { name, path: smollm2(kind), decode: (30, 128), prefill: (10, 512) };
-    let large = Subject { name: "8B shape Q4_K_M", path: synthetic("8b-q4_k_m"), decode: (8, 32), prefill: (4, 128) };
+    let small = |name, kind| Subject { name, path: smollm2(kind), starts: 6, decode: (10, 64), prefill: (2, 512) };
+    let large = Subject {
+        name: "8B shape Q4_K_M",
+        path: synthetic("8b-q4_k_m"),
+        starts: 2,
+        decode: (6, 16),
+        prefill: (2, 128),
+    };
     for subject in
         [small("SmolLM2 Q8_0", "q8_0"), small("SmolLM2 Q4_K_M", "q4_k_m"), small("SmolLM2 F16", "f16"), large]
     {

@@ -89,8 +89,10 @@ typedef enum cl_status {
   CL_ERROR_FAILED = 6,
 } cl_status;
 
-// A verdict in a word. Zero is none of them.
+// A verdict in a word.
 typedef enum cl_outcome {
+  // What a zeroed cl_verdict holds. No call gives it.
+  CL_NO_VERDICT = 0,
   // The receipt holds, and so does all that the audit opened.
   CL_VERIFIED = 1,
   // The provider did not do what it claims, or did not show it.

@@ -43,7 +43,9 @@ if [[ ! -e $work/build/build.ninja || $(cat "$work/options" 2>/dev/null) != "${o
     cmake -S "$work/source" -B "$work/build" --log-level=WARNING "${options[@]}"
     echo "${options[*]}" >"$work/options"
 fi
-ninja -C "$work/build" -j "${JOBS:-$(nproc)}" "$@"
+# Every run of ninja warns that there is no web UI to embed.
+ninja -C "$work/build" -j "${JOBS:-$(nproc)}" "$@" |
+    sed -u '/Entering directory/d; /Provisioning UI assets/d; /^CMake Warning at .*ui-assets/,/^-- /d'
 for target in "$@"; do
     cmake -E copy_if_different "$work/build/bin/$target" "$destination"
 done

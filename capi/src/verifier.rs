@@ -50,9 +50,12 @@ pub struct cl_exchange {
     pub received_at: u64,
 }
 
-/// A verdict in a word. Zero is none of them.
+/// A verdict in a word.
 #[repr(C)]
 pub enum cl_outcome {
+    /// What a zeroed cl_verdict holds. No call gives it.
+    #[allow(dead_code, reason = "it is for C")]
+    CL_NO_VERDICT = 0,
     /// The receipt holds, and so does all that the audit opened.
     CL_VERIFIED = 1,
     /// The provider did not do what it claims, or did not show it.

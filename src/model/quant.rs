@@ -89,28 +89,30 @@ impl Unpacked {
     pub fn unpack(&mut self, kind: WeightType, row: &[u8]) {
         match kind {
             WeightType::F16 => unreachable!("F16 has no codes"),
-            WeightType::Q8_0 => self.small_blocks::<34>(row, 7, |block, i| block[2 + i] ^ 0x80),
-            WeightType::Q4_0 => self.small_blocks::<18>(row, 3, |block, i| nibble(&block[2..], 16, i)),
-            WeightType::Q5_0 => self.small_blocks::<22>(row, 4, |block, i| {
-                let high = u32::from_le_bytes([block[2], block[3], block[4], block[5]]);
-                nibble(&block[6..], 16, i) | if high & 1 << i == 0 { 0 } else { 16 }
-            }),
+            WeightType::Q8_0 => self.small_blocks::<34>(row, 7, |block, i| word(block, 2 + 8 * i) ^ (0x80 * EACH_BYTE)),
+            WeightType::Q4_0 => self.small_blocks::<18>(row, 3, |block, i| nibbles(&block[2..], i)),
+            WeightType::Q5_0 => self
+                .small_blocks::<22>(row, 4, |block, i| nibbles(&block[6..], i) | FIFTH_BITS[usize::from(block[2 + i])]),
             WeightType::Q4_K => self.blocks_with_minimum::<144>(row, |_, _, _| 0),
-            WeightType::Q5_K => self.blocks_with_minimum::<176>(row, |block, run, i| (block[16 + i] >> run & 1) << 4),
+            WeightType::Q5_K => {
+                self.blocks_with_minimum::<176>(row, |block, run, i| (word(block, 16 + 8 * i) >> run & EACH_BYTE) << 4)
+            }
             WeightType::Q6_K => self.six_bit_blocks(row),
         }
     }
 
-    /// Blocks of 32 with one scale, whose codes are biased by 2^`bias_bits`.
+    /// Blocks of 32 with one scale, whose codes are biased by 2^`bias_bits`. `eight` gives a quarter of a block's codes.
     #[inline(always)]
-    fn small_blocks<const SIZE: usize>(&mut self, row: &[u8], bias_bits: u32, code: impl Fn(&[u8; SIZE], usize) -> u8) {
+    fn small_blocks<const SIZE: usize>(
+        &mut self,
+        row: &[u8],
+        bias_bits: u32,
+        eight: impl Fn(&[u8; SIZE], usize) -> u64,
+    ) {
         let outputs = self.codes.as_chunks_mut::<32>().0.iter_mut().zip(self.halves.as_chunks_mut::<2>().0);
-        for (block, (codes, halves)) in row.as_chunks::<SIZE>().0.iter().zip(outputs) {
-            let block = *block;
+        for (block, (codes, halves)) in blocks::<SIZE>(row).zip(outputs) {
             *halves = [[block[0], block[1]]; 2];
-            for (i, out) in codes.iter_mut().enumerate() {
-                *out = code(&block, i);
-            }
+            *codes = zerocopy::transmute!([eight(block, 0), eight(block, 1), eight(block, 2), eight(block, 3)]);
         }
         for ((scale, offset), &half) in self.scales.iter_mut().zip(&mut self.offsets).zip(&self.halves) {
             *scale = half_on_grid(half);
@@ -129,11 +131,10 @@ impl Unpacked {
     fn blocks_with_minimum<const SIZE: usize>(
         &mut self,
         row: &[u8],
-        high_bit: impl Fn(&[u8; SIZE], usize, usize) -> u8,
+        high_bits: impl Fn(&[u8; SIZE], usize, usize) -> u64,
     ) {
-        for (block, (codes, (scales, offsets))) in row.as_chunks::<SIZE>().0.iter().zip(self.large_blocks()) {
-            let word =
-                |at: usize| u64::from(u32::from_le_bytes([block[at], block[at + 1], block[at + 2], block[at + 3]]));
+        for (block, (codes, (scales, offsets))) in blocks::<SIZE>(row).zip(self.large_blocks()) {
+            let word = |at: usize| word(block, at);
             // The first four multipliers fill a word's low six bits; the rest take its top two, and a nibble.
             let multipliers =
                 |own: u64, nibbles: u64| own & 0x3f3f_3f3f | (nibbles & 0x0f0f_0f0f | own >> 2 & 0x3030_3030) << 32;
@@ -143,12 +144,12 @@ impl Unpacked {
                 scales[group] = scale * (scale_by >> (group / 2 * 8) & 0xff) as i64;
                 offsets[group] = minimum * (minimum_by >> (group / 2 * 8) & 0xff) as i64;
             }
-            let nibbles = block[SIZE - 128..].as_chunks::<32>().0;
-            for (pair, (codes, nibbles)) in codes.as_chunks_mut::<64>().0.iter_mut().zip(nibbles).enumerate() {
-                for i in 0..32 {
-                    codes[i] = nibbles[i] & 15 | high_bit(block, 2 * pair, i);
-                    codes[32 + i] = nibbles[i] >> 4 | high_bit(block, 2 * pair + 1, i);
-                }
+            for (pair, codes) in codes.as_chunks_mut::<64>().0.iter_mut().enumerate() {
+                let eights: [u64; 8] = std::array::from_fn(|i| {
+                    word(SIZE - 128 + 32 * pair + i % 4 * 8) >> (i / 4 * 4) & (15 * EACH_BYTE)
+                        | high_bits(block, 2 * pair + i / 4, i % 4)
+                });
+                *codes = zerocopy::transmute!(eights);
             }
         }
     }
@@ -156,7 +157,7 @@ impl Unpacked {
     /// Q6_K: two halves of 128, each with 64 bytes of nibbles and 32 of bit pairs, and a multiplier for each group.
     #[inline(always)]
     fn six_bit_blocks(&mut self, row: &[u8]) {
-        for (block, (codes, (scales, offsets))) in row.as_chunks::<210>().0.iter().zip(self.large_blocks()) {
+        for (block, (codes, (scales, offsets))) in blocks::<210>(row).zip(self.large_blocks()) {
             let scale = half_on_grid([block[208], block[209]]);
             for group in 0..16 {
                 scales[group] = scale * i64::from(block[192 + group] as i8);
@@ -175,10 +176,33 @@ impl Unpacked {
     }
 }
 
-/// Value `i` of `2 · count`, of which the first `count` are the low nibbles.
+const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+
+/// For each byte, its eight bits spread out as bit 4 of eight bytes.
+static FIFTH_BITS: [u64; 256] = {
+    let (mut table, mut byte) = ([0; 256], 1);
+    while byte < 256 {
+        table[byte] = table[byte >> 1] << 8 | (byte as u64 & 1) << 4;
+        byte += 1;
+    }
+    table
+};
+
+/// The barrier makes LLVM vectorise within a block. Across blocks it would gather single bytes.
 #[inline(always)]
-fn nibble(bytes: &[u8], count: usize, i: usize) -> u8 {
-    if i < count { bytes[i] & 15 } else { bytes[i - count] >> 4 }
+fn blocks<const SIZE: usize>(row: &[u8]) -> impl Iterator<Item = &[u8; SIZE]> {
+    row.as_chunks().0.iter().inspect(|_| std::hint::black_box(()))
+}
+
+#[inline(always)]
+fn word(bytes: &[u8], at: usize) -> u64 {
+    u64::from_le_bytes(bytes[at..at + 8].as_chunks().0[0])
+}
+
+/// Quarter `i` of the 32 nibbles in 16 bytes, where the low ones come first.
+#[inline(always)]
+fn nibbles(bytes: &[u8], i: usize) -> u64 {
+    word(bytes, i % 2 * 8) >> (i / 2 * 4) & (15 * EACH_BYTE)
 }
 
 vectorised! {
@@ -193,7 +217,8 @@ vectorised! {
         scratch.unpack(kind, row);
         let groups = scratch.codes.as_chunks::<GROUP>().0.iter().zip(&scratch.scales).zip(&scratch.offsets);
         for (weights, ((codes, &scale), &offset)) in weights.as_chunks_mut::<GROUP>().0.iter_mut().zip(groups) {
-            for (weight, &code) in weights.iter_mut().zip(std::hint::black_box(codes)) {
+            std::hint::black_box(());
+            for (weight, &code) in weights.iter_mut().zip(codes) {
                 *weight = scale * i64::from(code) - offset;
             }
         }

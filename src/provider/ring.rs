@@ -52,6 +52,10 @@ impl Ring {
             return Err(Error::Failed(format!("cannot allocate {} MiB for {}: {cause}", length >> 20, path.display())));
         }
         let map = MmapRaw::map_raw(&file).map_err(Error::io(&path))?;
+        // Only advice. Huge pages make dirtying a slot ten times cheaper, and memory that is found now need not be
+        // found while a request waits.
+        let _ = map.advise(Advice::HugePage);
+        let _ = map.advise(Advice::PopulateRead);
         Ok(Arc::new(Self { map, _file: file, slot_bytes, capacity, free: Mutex::new((0..capacity).rev().collect()) }))
     }
 

@@ -76,13 +76,22 @@ pub struct Layout {
     pub checkpoints: Vec<Range<usize>>,
     /// The leaves.
     pub leaves: Vec<Range<usize>>,
+    /// The stack that each matrix leads, by [`Matrix::index`].
+    led: Vec<Option<usize>>,
 }
 
 impl Layout {
     /// Lays out a model's records under a profile.
     pub fn new(model: &Description, profile: Profile) -> Self {
         let shape = model.shape;
-        let mut layout = Self { shape, profile, stacks: Vec::new(), checkpoints: Vec::new(), leaves: Vec::new() };
+        let mut layout = Self {
+            shape,
+            profile,
+            stacks: Vec::new(),
+            checkpoints: Vec::new(),
+            leaves: Vec::new(),
+            led: vec![None; model.matrices.len()],
+        };
         let (mut end, mut cuts) = (0, vec![0]);
         for segment in 0..layout.segments() {
             for layer in layout.layers_of(segment) {
@@ -113,6 +122,7 @@ impl Layout {
             let (rounding, columns) = (self.profile.rounding(kind), self.shape.size_of(matrices[0].role).1);
             let record = offset..offset + rounding.record_bytes(columns, site == Site::Out);
             offset = record.end;
+            self.led[matrices[0].index()] = Some(self.stacks.len());
             self.stacks.push(Stack {
                 index: self.stacks.len(),
                 layer,
@@ -155,7 +165,8 @@ impl Layout {
 
     /// The stack whose first matrix this is.
     pub fn stack_led_by(&self, matrix: Matrix) -> Option<&Stack> {
-        self.stacks_of(matrix.layer).iter().find(|stack| stack.matrices[0] == matrix)
+        let stack = &self.stacks[(*self.led.get(matrix.index())?)?];
+        (stack.layer == matrix.layer && (stack.site == Site::Head) == (matrix.role == Role::Head)).then_some(stack)
     }
 
     /// The closing leaf.

@@ -73,7 +73,13 @@ fn smollm2_q4_k_m() {
 #[test]
 fn four_thousand_positions() {
     for (kind, flash) in [("f16", "on"), ("q8_0", "on"), ("q8_0", "off"), ("q4_k_m", "off")] {
-        let (verifier, server) = (verifier(&smollm2(kind)), Server::traced(&smollm2(kind), &["--flash-attn", flash]));
+        let (verifier, server) = (
+            verifier(&smollm2(kind)),
+            Server::traced(
+                &smollm2(kind),
+                &["--flash-attn", flash, "--commitllm-ring", if kind == "f16" { "2048" } else { "512" }],
+            ),
+        );
         let mut prompt = verifier.language().tokenizer.encode(&prose(4000, 1));
         prompt.truncate(4000);
         let exchange = server.ask(&verifier, &json!({"prompt": prompt, "max_tokens": 8, "ignore_eos": true}));

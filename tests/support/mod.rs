@@ -104,6 +104,9 @@ impl Server {
         command.arg("-m").arg(model).args(["--host", "127.0.0.1", "--port", "0", "--offline"]).args(options);
         if traced {
             command.arg("--commitllm").arg(folder.path().join("state"));
+            if !options.contains(&"--commitllm-ring") {
+                command.args(["--commitllm-ring", "256"]);
+            }
         }
         let child = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
         let (mut server, start) = (Self { child, url: String::new(), folder }, Instant::now());
