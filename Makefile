@@ -22,7 +22,7 @@ export LLAMA_CPP_DIR
 SMOLLM2 := $(foreach type,f16 q8_0 q4_k_m,build/models/smollm2-135m-$(type).gguf)
 TEST_MODELS := $(foreach name,mixed wide-f16 wide-q8_0 wide-q4_k_m,build/synthetic/$(name).gguf)
 
-.PHONY: all rust engine test-engine test-setup test demo bench lint header clean
+.PHONY: all rust engine test-engine stock-engine test-setup test demo bench lint header clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .SECONDARY:
@@ -38,20 +38,22 @@ engine: rust | $(VENV)/ready $(SOURCE)/CMakeLists.txt
 	@scripts/engine.sh patched $(SOURCE) $(ENGINE)/patched build/bin llama-server llama-quantize
 
 test-engine: engine
-	@scripts/engine.sh patched $(SOURCE) $(ENGINE)/patched build/test-bin cheating-server abi-check llama-gguf-split
+	@scripts/engine.sh patched $(SOURCE) $(ENGINE)/patched build/test-bin cheating-server abi-check text-oracle llama-gguf-split
 	@ln -sfn $(SOURCE) build/llama.cpp
 
 demo: all test-engine
 	@tests/demo.sh
 
-test-setup: all test-engine $(TEST_MODELS)
+stock-engine: | $(VENV)/ready $(SOURCE)/CMakeLists.txt
+	@scripts/engine.sh stock $(SOURCE) $(ENGINE)/stock build/stock-bin llama-server
+
+test-setup: all test-engine stock-engine $(TEST_MODELS)
 
 test: test-setup
 	cargo test --release --locked --no-fail-fast
 
-bench: all build/synthetic/8b-q4_k_m.gguf
-	@scripts/engine.sh stock $(SOURCE) $(ENGINE)/stock build/stock-bin llama-server
-	cargo bench --locked --bench end_to_end
+bench: all test-engine stock-engine build/synthetic/8b-q4_k_m.gguf
+	cargo bench --locked --bench text --bench end_to_end
 
 lint: test-engine
 	cargo fmt --all --check

@@ -12,8 +12,6 @@ use commitllm::verifier::{Key, Outcome, Verifier};
 use commitllm::wire::{Exchange, Level, SignedReceipt};
 use serde_json::{Value, json};
 use std::path::PathBuf;
-use std::process::Command;
-use std::time::Instant;
 use support::*;
 
 struct Subject {
@@ -24,23 +22,6 @@ struct Subject {
     /// Rounds after each start, and tokens in each.
     decode: (usize, usize),
     prefill: (usize, usize),
-}
-
-fn timed<T>(work: impl FnOnce() -> T) -> (f64, T) {
-    let start = Instant::now();
-    let result = work();
-    (start.elapsed().as_secs_f64(), result)
-}
-
-/// The lower quartile, median and upper quartile.
-fn quartiles(values: impl IntoIterator<Item = f64>) -> [f64; 3] {
-    let mut values = Vec::from_iter(values);
-    values.sort_by(f64::total_cmp);
-    [1, 2, 3].map(|quarter| values[((values.len() - 1) * quarter + 2) / 4])
-}
-
-fn median(values: impl IntoIterator<Item = f64>) -> f64 {
-    quartiles(values)[1]
 }
 
 fn row(label: &str, figures: String) {
@@ -66,7 +47,7 @@ fn keygen(subject: &Subject) -> Verifier {
 fn servers(subject: &Subject) -> [Server; 2] {
     let options = ["--ctx-size", "4096", "--cache-ram", "0"];
     [
-        Server::start(Command::new(built("stock-bin/llama-server")), &subject.path, &options, false).unwrap(),
+        Server::stock(&subject.path, &options),
         Server::traced(&subject.path, &[&options[..], &["--commitllm-ring", "1536"]].concat()),
     ]
 }

@@ -113,7 +113,7 @@ typedef struct cl_opening cl_opening;
 // One model's traces and receipts.
 typedef struct cl_provider cl_provider;
 
-// One request that gets a receipt: cl_request_start, cl_sample until it is done, then cl_commit.
+// One choice of a request that gets a receipt: cl_request_start or cl_request_fork, cl_sample until it is done, then cl_commit.
 typedef struct cl_request cl_request;
 
 // Checks the responses of one model.
@@ -145,6 +145,8 @@ typedef struct cl_provider_config {
   const char *model_path;
   // What responses call the model. Default: the file's name.
   const char *model_name;
+  // The operator's own chat template, as Jinja source. Clients have to pin it. Default: the model's.
+  const char *chat_template;
   // Holds the ring and the signing key, and is created if need be. Required.
   const char *directory;
   // The size of the ring. Default: 4 GiB.
@@ -177,6 +179,8 @@ typedef struct cl_request_info {
   const uint32_t *prompt;
   // How many there are.
   size_t prompt_length;
+  // How many choices the request has. cl_request_new gives the first, and cl_request_choice the others.
+  uint32_t choices;
   // Whether the response is `text/event-stream`, and not `application/json`.
   bool stream;
   // Whether the client allows a cached prefix.
@@ -199,6 +203,8 @@ typedef struct cl_policy {
   size_t size;
   // The 32 bytes of the only signing key to accept. Default: any.
   const uint8_t *signer;
+  // A provider's own chat template to expect, as Jinja source. Default: the model's.
+  const char *chat_template;
   // The least time for which a receipt must stay open. Default: 30.
   uint32_t min_window_seconds;
   // The smallest context that may end a reply early. Default: only the model's own.
@@ -305,6 +311,9 @@ enum cl_status cl_provider_describe(const struct cl_provider *provider, struct c
 // Looks up a weight tensor by its name in the model file. Any other name gives CL_ERROR_NOT_FOUND.
 enum cl_status cl_find_matmul(const struct cl_provider *provider, const char *tensor, struct cl_matmul *matmul);
 
+// Whether a request body asks for a receipt. An engine refuses such a request on any route that cannot give one.
+enum cl_status cl_wants_receipt(const uint8_t *body, size_t body_size, bool *wants);
+
 // Parses a request body, and renders and tokenises its prompt. `*request` is null if it asks for no receipt, and the
 // engine then serves it as usual.
 enum cl_status cl_request_new(const struct cl_provider *provider,
@@ -312,6 +321,9 @@ enum cl_status cl_request_new(const struct cl_provider *provider,
                               const uint8_t *body,
                               size_t body_size,
                               struct cl_request **request);
+
+// Gives another choice of the same request. The receipt needs each of them, once.
+enum cl_status cl_request_choice(const struct cl_request *request, uint32_t index, struct cl_request **choice);
 
 // Frees a request, and stops tracing its sequence. A receipt that it gave can still be opened.
 void cl_request_free(struct cl_request *request);
@@ -328,11 +340,16 @@ enum cl_status cl_request_start(struct cl_request *request,
                                 uint32_t cached_positions,
                                 uint32_t *reused_positions);
 
+// In place of cl_request_start, for a sequence that the engine copied from another choice's. That one's prompt has
+// been evaluated and not yet sampled from, and its logits serve both.
+enum cl_status cl_request_fork(struct cl_request *request, int32_t sequence, const struct cl_request *from);
+
 // Draws the next token from the last position's logits, in place of the engine's own sampler.
 enum cl_status cl_sample(struct cl_request *request, const float *logits, size_t count, struct cl_step *step);
 
-// Signs the receipt of a finished reply, and gives the trace's id and the rest of the response. `extra` is null, or a
-// JSON object of top-level fields to add, such as timings; clients do not check those.
+// Seals the trace of a finished reply, and gives its id and more bytes to send. For the last choice to end, those
+// complete the response, with the signed receipt. `extra` is null, or a JSON object of top-level fields to add, such as
+// timings; clients do not check those.
 enum cl_status cl_commit(struct cl_request *request, const char *extra, uint64_t *trace, struct cl_bytes *response);
 
 // Makes a verifier key for a GGUF file, on all cores. Keep it secret: a provider who has it can forge openings.

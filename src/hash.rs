@@ -35,6 +35,7 @@ domains! {
     OUTPUT = "output",
     SEED = "seed",
     DRAW = "draw",
+    CALL_ID = "call-id",
     RECEIPT = "receipt",
     CHALLENGE = "challenge",
     OPENING = "opening",

@@ -156,6 +156,11 @@ pub(crate) unsafe fn text<'a>(pointer: *const c_char, name: &str) -> Result<&'a 
     unsafe { path(pointer, name) }?.to_str().ok_or_else(|| Failure::argument(format!("`{name}` is not UTF-8")))
 }
 
+pub(crate) unsafe fn optional_text<'a>(pointer: *const c_char, name: &str) -> Result<Option<&'a str>> {
+    // SAFETY: the caller's contract.
+    (!pointer.is_null()).then(|| unsafe { text(pointer, name) }).transpose()
+}
+
 /// A struct that starts with its own size, which must be this version's.
 pub(crate) unsafe fn sized<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: the caller's contract: at least the size is there.

@@ -62,6 +62,8 @@ pub struct cl_provider_config {
     pub model_path: *const c_char,
     /// What responses call the model. Default: the file's name.
     pub model_name: *const c_char,
+    /// The operator's own chat template, as Jinja source. Clients have to pin it. Default: the model's.
+    pub chat_template: *const c_char,
     /// Holds the ring and the signing key, and is created if need be. Required.
     pub directory: *const c_char,
     /// The size of the ring. Default: 4 GiB.
@@ -105,11 +107,9 @@ pub unsafe extern "C" fn cl_provider_new(
             );
             let set = |value: u32| (value != 0).then_some(value);
             let config = Config {
-                model_name: if given.model_name.is_null() {
-                    defaults.model_name
-                } else {
-                    ffi::text(given.model_name, "model_name")?.into()
-                },
+                model_name: ffi::optional_text(given.model_name, "model_name")?
+                    .map_or(defaults.model_name, String::from),
+                chat_template: ffi::optional_text(given.chat_template, "chat_template")?.map(String::from),
                 ring_bytes: if given.ring_bytes == 0 { defaults.ring_bytes } else { given.ring_bytes },
                 window: set(given.window_seconds)
                     .map_or(defaults.window, |seconds| Duration::from_secs(seconds.into())),

@@ -3,7 +3,7 @@
 use crate::ffi::{self, Failure, cl_bytes, cl_status};
 use crate::provider::cl_provider;
 use protocol::provider::{Prefix, Session};
-use protocol::spec::Route;
+use protocol::spec::{Job, Request, Route};
 use std::ffi::c_char;
 
 /// `/v1/chat/completions`
@@ -19,7 +19,7 @@ pub(crate) fn route_of(route: u32) -> ffi::Result<Route> {
     }
 }
 
-/// One request that gets a receipt: cl_request_start, cl_sample until it is done, then cl_commit.
+/// One choice of a request that gets a receipt: cl_request_start or cl_request_fork, cl_sample until it is done, then cl_commit.
 pub struct cl_request(Session);
 
 /// What an engine needs to know of a request.
@@ -29,6 +29,8 @@ pub struct cl_request_info {
     pub prompt: *const u32,
     /// How many there are.
     pub prompt_length: usize,
+    /// How many choices the request has. cl_request_new gives the first, and cl_request_choice the others.
+    pub choices: u32,
     /// Whether the response is `text/event-stream`, and not `application/json`.
     pub stream: bool,
     /// Whether the client allows a cached prefix.
@@ -44,6 +46,13 @@ pub struct cl_step {
     pub done: bool,
     /// Bytes to send to the client now: none unless the response is streamed.
     pub chunk: cl_bytes,
+}
+
+/// Whether a request body asks for a receipt. An engine refuses such a request on any route that cannot give one.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_wants_receipt(body: *const u8, body_size: usize, wants: *mut bool) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe { ffi::guard_into(wants, || Ok(Request::is_in(ffi::slice(body, body_size, "body")?))) }
 }
 
 /// Parses a request body, and renders and tokenises its prompt. `*request` is null if it asks for no receipt, and the
@@ -66,6 +75,21 @@ pub unsafe extern "C" fn cl_request_new(
     }
 }
 
+/// Gives another choice of the same request. The receipt needs each of them, once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_request_choice(
+    request: *const cl_request,
+    index: u32,
+    choice: *mut *mut cl_request,
+) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe {
+        ffi::guard_into(choice, || {
+            Ok(ffi::handle(cl_request(ffi::shared(request, "request")?.0.choice(index as usize)?)))
+        })
+    }
+}
+
 /// Frees a request, and stops tracing its sequence. A receipt that it gave can still be opened.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_request_free(request: *mut cl_request) {
@@ -80,12 +104,13 @@ pub unsafe extern "C" fn cl_request_describe(request: *const cl_request, info: *
     unsafe {
         ffi::guard_into(info, || {
             let session = &ffi::shared(request, "request")?.0;
-            let (prompt, parsed) = (session.prompt(), session.request());
+            let Job { prompt, output, .. } = session.job();
             Ok(cl_request_info {
                 prompt: prompt.as_ptr(),
                 prompt_length: prompt.len(),
-                stream: parsed.stream,
-                reuse_prefix: parsed.reuse_prefix,
+                choices: output.choices,
+                stream: session.is_streamed(),
+                reuse_prefix: session.may_reuse_prefix(),
             })
         })
     }
@@ -109,6 +134,21 @@ pub unsafe extern "C" fn cl_request_start(
     }
 }
 
+/// In place of cl_request_start, for a sequence that the engine copied from another choice's. That one's prompt has
+/// been evaluated and not yet sampled from, and its logits serve both.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_request_fork(
+    request: *mut cl_request,
+    sequence: i32,
+    from: *const cl_request,
+) -> cl_status {
+    if std::ptr::eq(request, from) {
+        return ffi::guard(|| Err(Failure::argument("`request` and `from` are the same")));
+    }
+    // SAFETY: the caller's contract.
+    ffi::guard(|| unsafe { Ok(ffi::exclusive(request, "request")?.0.fork(sequence, &ffi::shared(from, "from")?.0)?) })
+}
+
 /// Draws the next token from the last position's logits, in place of the engine's own sampler.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_sample(
@@ -126,8 +166,9 @@ pub unsafe extern "C" fn cl_sample(
     }
 }
 
-/// Signs the receipt of a finished reply, and gives the trace's id and the rest of the response. `extra` is null, or a
-/// JSON object of top-level fields to add, such as timings; clients do not check those.
+/// Seals the trace of a finished reply, and gives its id and more bytes to send. For the last choice to end, those
+/// complete the response, with the signed receipt. `extra` is null, or a JSON object of top-level fields to add, such as
+/// timings; clients do not check those.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_commit(
     request: *mut cl_request,
@@ -138,7 +179,7 @@ pub unsafe extern "C" fn cl_commit(
     // SAFETY: the caller's contract.
     unsafe {
         ffi::guard_into(response, || {
-            let extra = if extra.is_null() { "{}" } else { ffi::text(extra, "extra")? };
+            let extra = ffi::optional_text(extra, "extra")?.unwrap_or("{}");
             let extra = serde_json::from_str(extra)
                 .map_err(|error| Failure::argument(format!("`extra` is no JSON object: {error}")))?;
             let trace = ffi::output(trace)?;

@@ -25,6 +25,8 @@ pub struct cl_policy {
     pub size: usize,
     /// The 32 bytes of the only signing key to accept. Default: any.
     pub signer: *const u8,
+    /// A provider's own chat template to expect, as Jinja source. Default: the model's.
+    pub chat_template: *const c_char,
     /// The least time for which a receipt must stay open. Default: 30.
     pub min_window_seconds: u32,
     /// The smallest context that may end a reply early. Default: only the model's own.
@@ -107,6 +109,10 @@ unsafe fn with_policy(mut verifier: Verifier, policy: *const cl_policy) -> ffi::
     if !policy.is_null() {
         // SAFETY: the caller's contract.
         let (given, defaults) = (unsafe { ffi::sized(policy, "policy") }?, Policy::default());
+        // SAFETY: the caller's contract.
+        if let Some(source) = unsafe { ffi::optional_text(given.chat_template, "chat_template") }? {
+            verifier.pin_template(source)?;
+        }
         verifier.policy = Policy {
             // SAFETY: the caller's contract.
             signer: unsafe { given.signer.cast::<[u8; 32]>().as_ref() }.copied(),

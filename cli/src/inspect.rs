@@ -8,19 +8,16 @@ use commitllm::replay::{Layout, Profile};
 use commitllm::spec::Route;
 use commitllm::verifier::Key;
 use commitllm::wire::envelope::{Kind, VERSION};
-use commitllm::wire::{Bundle, ResponseReader, SignedReceipt};
+use commitllm::wire::{Bundle, ModelSpec, ResponseReader, SignedReceipt};
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
 use std::path::Path;
 
 fn model(model: &Description) -> Value {
-    let mut types = BTreeMap::<_, u32>::new();
-    model.matrices.iter().for_each(|matrix| *types.entry(format!("{:?}", matrix.kind)).or_default() += 1);
     json!({
         "identity": hex::encode(model.identity),
         "name": model.name,
         "shape": serde_json::from_str::<Value>(&serde_json::to_string(&model.shape).unwrap_or_default()).ok(),
-        "matrices": types,
+        "matrices": ModelSpec::new(model, Profile::GgmlCpu).quantisation,
         "embedding": format!("{:?}", model.embedding_type),
         "trace_bytes_per_token": Layout::new(model, Profile::GgmlCpu).position_bytes(),
     })
@@ -53,7 +50,7 @@ fn bundle(bytes: &[u8]) -> Result<Value> {
         "version": VERSION,
         "model": hex::encode(model),
         "request": serde_json::from_slice::<Value>(&exchange.request).ok(),
-        "reply": response.outputs,
+        "response": response.usages.last().map(|&usage| commitllm::wire::checked_fields(exchange.route, &response.outputs, usage)),
         "receipt": response.ticket.and_then(|ticket| receipt(&ticket.receipt).ok()),
         "audit": challenge.map(|challenge| json!({"level": challenge.level.name(), "products": challenge.products, "opening_bytes": opening.len()})),
     }))

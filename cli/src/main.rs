@@ -70,6 +70,9 @@ struct Trust {
     /// Accept only receipts signed by this public key
     #[arg(long, value_name = "HEX", value_parser = |text: &str| <[u8; 32] as hex::FromHex>::from_hex(text))]
     signer: Option<[u8; 32]>,
+    /// Expect this Jinja chat template, in place of the model's
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
     /// Accept a reply that a server's context of at least this many tokens cut short
     #[arg(long, value_name = "TOKENS")]
     min_context: Option<u32>,
@@ -85,6 +88,10 @@ impl Trust {
                 Verifier::from_model(files::model(model.as_deref().context("name a --key or a --model")?)?)
             }
         };
+        if let Some(path) = &self.chat_template {
+            let name = || path.display().to_string();
+            verifier.pin_template(&std::fs::read_to_string(path).with_context(name)?).with_context(name)?;
+        }
         let defaults = Policy::default();
         verifier.policy =
             Policy { signer: self.signer, min_context: self.min_context.unwrap_or(defaults.min_context), ..defaults };

@@ -75,6 +75,7 @@ fn describe(verdict: &Verdict) -> String {
     }];
     let mut fact =
         |label: &str, value: Option<String>| lines.extend(value.map(|value| format!("  {label:<12}{value}")));
+    fact("choice", verdict.choice.filter(|&choice| choice > 0).map(|choice| choice.to_string()));
     fact("position", verdict.position.map(|position| position.to_string()));
     fact("layer", verdict.layer.map(|layer| layer.to_string()));
     fact(

@@ -241,6 +241,11 @@ impl Vocabulary {
         })
     }
 
+    /// Bytes in the longest token.
+    pub fn longest(&self) -> usize {
+        self.lengths.iter().copied().fold(0, u16::max).into()
+    }
+
     pub(super) fn validate(&self, tokens: usize) -> Result<()> {
         let known = |id: &u32| (*id as usize) < tokens;
         let tables_fit = match &self.model {

@@ -4,6 +4,7 @@ mod batch;
 mod committer;
 mod draws;
 mod opening;
+mod order;
 mod page;
 mod ring;
 mod session;
@@ -34,6 +35,8 @@ pub struct Config {
     pub model_path: PathBuf,
     /// What responses call the model.
     pub model_name: String,
+    /// The operator's own chat template, in place of the model's. Clients have to pin it.
+    pub chat_template: Option<String>,
     /// Holds the ring and the signing key.
     pub directory: PathBuf,
     /// The size of the ring.
@@ -54,6 +57,7 @@ impl Config {
         Self {
             model_name: model_path.file_name().unwrap_or_default().to_string_lossy().into(),
             model_path,
+            chat_template: None,
             directory,
             ring_bytes: 4 << 30,
             window: Duration::from_secs(120),
@@ -97,10 +101,12 @@ impl Provider {
         config.context = config.context.min(shape.context as u32);
 
         let layout = Arc::new(Layout::new(&description, Profile::GgmlCpu));
+        let mut language = Language::new(description);
+        config.chat_template.iter().try_for_each(|source| language.pin_template(source))?;
         let ring = ring::Ring::create(&config.directory, config.ring_bytes, PAGE_POSITIONS * layout.position_bytes())?;
         Ok(Arc::new(Self {
             signing_key: signing::load_or_create(&config.directory)?,
-            language: Language::new(description),
+            language,
             store: Store::new(ring),
             committer: Committer::start()?,
             live: Mutex::default(),

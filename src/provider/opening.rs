@@ -21,11 +21,14 @@ const PIECE_BYTES: usize = 1 << 18;
 /// An opening under way. It holds its trace, so it is served to its end whenever the window closes.
 pub struct Opening {
     provider: Arc<Provider>,
-    trace: Arc<Sealed>,
     products: bool,
     frames: FrameWriter,
+    /// The choice that is being opened, and what is left of it.
+    trace: Arc<Sealed>,
     draws: Range<usize>,
     parts: std::vec::IntoIter<Part>,
+    /// The choices after it.
+    later: std::iter::Zip<std::vec::IntoIter<Arc<Sealed>>, std::vec::IntoIter<Plan>>,
     over: bool,
 }
 
@@ -37,26 +40,26 @@ impl Provider {
         let committed = committed
             .filter(|committed| committed.token == Domain::TOKEN.hash(&token) && Instant::now() <= committed.deadline)
             .ok_or_else(|| Error::NotFound("no open receipt has this id and token".into()))?;
-        let trace = committed.choices.get(challenge.choice as usize).cloned();
-        let trace = trace.ok_or_else(|| Error::Invalid(format!("the receipt has no choice {}", challenge.choice)))?;
-        let plan = Plan::new(&challenge, &self.layout, trace.extent)?;
+        let plans = Plan::for_choices(&challenge, &self.layout, committed.choices.iter().map(|trace| trace.extent))?;
+        let cells = plans.iter().map(Plan::cells).sum::<u64>();
 
         let mut budget = lock(&committed.budget);
         if !budget.paid.contains(&challenge.digest()) {
-            require!(
-                plan.cells() <= budget.left,
-                "the audit opens {} cells, and the receipt has {} left",
-                plan.cells(),
-                budget.left
-            );
-            budget.left -= plan.cells();
+            require!(cells <= budget.left, "the audit opens {cells} cells, and the receipt has {} left", budget.left);
+            budget.left -= cells;
             budget.paid.insert(challenge.digest());
         }
 
-        let mut frames = FrameWriter::new(&challenge);
-        frames.frame(trace.index.digests().as_flattened());
-        let (draws, parts) = (0..trace.extent.generated, plan.parts.into_iter());
-        Ok(Opening { provider: self.clone(), trace, products: challenge.products, frames, draws, parts, over: false })
+        Ok(Opening {
+            provider: self.clone(),
+            products: challenge.products,
+            frames: FrameWriter::new(&challenge),
+            trace: committed.choices[0].clone(),
+            draws: 0..0,
+            parts: Vec::new().into_iter(),
+            later: committed.choices.clone().into_iter().zip(plans),
+            over: false,
+        })
     }
 }
 
@@ -145,10 +148,17 @@ impl Opening {
                     })?;
                 }
                 Some(Part::Cell { segment, position }) => self.write_cell(segment, position)?,
-                None => {
-                    self.frames.sign(&self.provider.signing_key);
-                    self.over = true;
-                }
+                None => match self.later.next() {
+                    Some((trace, plan)) => {
+                        self.frames.frame(trace.index.digests().as_flattened());
+                        (self.draws, self.parts, self.trace) =
+                            (0..trace.extent.generated, plan.parts.into_iter(), trace);
+                    }
+                    None => {
+                        self.frames.sign(&self.provider.signing_key);
+                        self.over = true;
+                    }
+                },
             }
         }
         Ok(())

@@ -39,11 +39,12 @@ impl Page {
         Self { slot, layout: layout.clone(), start, finished: AtomicUsize::new(0), digests: Mutex::default() }
     }
 
-    /// A page that starts with the first `rows` of another, without what only that one's request needed.
-    pub fn branch(mut slot: Slot, from: &Self, rows: usize) -> Self {
+    /// A page that starts with the first `rows` of another. Of their closing leaves it takes only the last, if `closed`.
+    pub fn branch(mut slot: Slot, from: &Self, rows: usize, closed: bool) -> Self {
         slot.prefault();
         let (layout, bytes) = (&from.layout, slot.bytes_mut());
-        let shared = (0..rows).map(|row| from.record_range(row, 0..layout.closing().start));
+        let records = (0..rows).map(|row| from.record_range(row, 0..layout.closing().start));
+        let shared = records.chain(closed.then(|| from.record_range(rows - 1, layout.closing())));
         for range in shared.chain((0..layout.streams()).map(|stream| from.kv_range(stream, 0..rows))) {
             bytes[range.clone()].copy_from_slice(from.read(range, rows));
         }

@@ -1,24 +1,21 @@
-//! One request with a nonce, from its prompt to its receipt.
+//! One choice of a request with a nonce, from its prompt to its sealed trace.
 
 use super::draws::DrawLog;
-use super::store::{Budget, Committed};
+use super::order::Order;
+use super::page::Page;
+use super::ring::Slot;
 use super::trace::Trace;
 use super::{Provider, lock};
 use crate::error::require;
-use crate::hash::Domain;
 use crate::replay::PAGE_POSITIONS;
-use crate::spec::{self, InputSpec, Reply, Request, Route, Sampler};
-use crate::wire::{Choice, Extent, ModelSpec, Output, Plan, Receipt, ResponseWriter, Specs, Ticket, Usage};
+use crate::spec::{Job, Output, Reply, Request, Route, Sampler, TokenLogprobs};
+use crate::wire::Extent;
 use crate::{Error, Result};
 use serde_json::{Map, Value};
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 /// Reply tokens that get their room before a request is let in. A longer reply takes more as it grows.
 const RESERVED_REPLY: usize = 256;
-
-/// Full audits that every receipt allows, besides its deep positions.
-const FULL_AUDITS: u64 = 16;
 
 /// Cached K and V that the engine would like to reuse.
 #[derive(Clone, Copy, Default)]
@@ -39,15 +36,14 @@ pub struct Step {
     pub chunk: String,
 }
 
-/// A request that gets a receipt. Its sequence is traced from [`Self::start`] until it is dropped.
+/// One choice of a request that gets a receipt. Its sequence is traced from when it starts until it is dropped.
 pub struct Session {
-    provider: Arc<Provider>,
-    request: Request,
-    input: InputSpec,
-    prompt: Vec<u32>,
+    order: Arc<Order>,
+    choice: usize,
     sampler: Sampler,
     reply: Reply,
-    writer: ResponseWriter,
+    /// What has been taken from the reply.
+    output: Output,
     trace: Arc<Mutex<Trace>>,
     sequence: Option<i32>,
     draws: DrawLog,
@@ -55,159 +51,157 @@ pub struct Session {
 }
 
 impl Provider {
-    /// Takes on a request if it asks for a receipt.
+    /// Takes on a request if it asks for a receipt, and gives its first choice.
     pub fn accept(self: &Arc<Self>, route: Route, body: &[u8]) -> Result<Option<Session>> {
         if !Request::is_in(body) {
             return Ok(None);
         }
-        let (description, now) = (&self.language.description, crate::now());
-        let request = Request::parse(route, body, description)?;
-        let (prompt, input) = self.language.prompt(&request, request.date.unwrap_or(spec::date_of(now)))?;
-        let (context, ring) = (self.config.context as usize, self.store.capacity() * PAGE_POSITIONS);
-        require!(
-            prompt.len() < context,
-            "the prompt has {} tokens, and the server's context holds {context}",
-            prompt.len()
-        );
-        require!(
-            prompt.len() <= ring,
-            "the prompt has {} tokens, and the server's trace ring holds {ring}",
-            prompt.len()
-        );
-        Ok(Some(Session {
-            sampler: Sampler::new(&request, description, 0)?,
-            reply: Reply::new(&request.output, context - prompt.len()),
-            writer: ResponseWriter::new(route, request.stream, &crate::random()?[..16], &self.config.model_name, now),
-            trace: Arc::new(Mutex::new(Trace::new(prompt.clone()))),
-            provider: self.clone(),
-            request,
-            input,
-            prompt,
-            sequence: None,
-            draws: DrawLog::default(),
-            logits: Vec::new(),
-        }))
+        let mut session = Session::new(Arc::new(Order::new(self, route, body)?), 0)?;
+        // A request that allows no first token is turned down before it costs anything.
+        session.sampler.step()?;
+        Ok(Some(session))
     }
 }
 
 impl Session {
-    /// The parsed request.
-    pub fn request(&self) -> &Request {
-        &self.request
+    fn new(order: Arc<Order>, choice: usize) -> Result<Self> {
+        order.claim(choice)?;
+        let (job, provider) = (&order.job, &order.provider);
+        Ok(Self {
+            sampler: Sampler::new(job, &provider.language.description, choice as u32),
+            reply: Reply::new(job, choice as u32, provider.config.context as usize),
+            output: Output::default(),
+            trace: Arc::new(Mutex::new(Trace::new(job.prompt.clone()))),
+            sequence: None,
+            draws: DrawLog::default(),
+            logits: Vec::new(),
+            order,
+            choice,
+        })
     }
 
-    /// The tokens to evaluate.
-    pub fn prompt(&self) -> &[u32] {
-        &self.prompt
+    /// Another choice of the same request. The receipt needs each of them, once.
+    pub fn choice(&self, index: usize) -> Result<Self> {
+        Self::new(self.order.clone(), index)
+    }
+
+    /// The prompt and the specs.
+    pub fn job(&self) -> &Job {
+        &self.order.job
+    }
+
+    /// Whether the response is streamed.
+    pub fn is_streamed(&self) -> bool {
+        self.order.stream
+    }
+
+    /// Whether the client allows a cached prefix.
+    pub fn may_reuse_prefix(&self) -> bool {
+        self.order.reuse_prefix
+    }
+
+    /// Takes the slots that this choice needs when it shares its first `shared` positions.
+    fn reserve(&self, shared: usize) -> Result<Vec<Slot>> {
+        let (job, Provider { store, config, .. }) = (self.job(), &*self.order.provider);
+        let positions = job.prompt.len() + RESERVED_REPLY.min(job.output.max_tokens as usize) - 1;
+        let pages = positions.min(config.context as usize).div_ceil(PAGE_POSITIONS).min(store.capacity());
+        store.try_take(pages - shared / PAGE_POSITIONS).map_err(|wait| {
+            Error::Busy(format!("the trace ring is full; try again in {} s", wait.map_or(1, |wait| wait.as_secs() + 1)))
+        })
+    }
+
+    fn begin(&mut self, sequence: i32, pages: &[Arc<Page>], shared: usize) -> Result<usize> {
+        require!(self.sequence.is_none(), "the request has already started");
+        let (reserve, provider) = (self.reserve(shared)?, &self.order.provider);
+        let mut live = lock(&provider.live);
+        require!(!live.contains_key(&sequence), "sequence {sequence} is in use by another request");
+        lock(&self.trace).begin(provider, reserve, pages, shared, shared == self.job().prompt.len());
+        live.insert(sequence, self.trace.clone());
+        self.sequence = Some(sequence);
+        Ok(shared)
     }
 
     /// Reserves room in the ring and starts to trace a sequence. Returns how many positions of the prefix the engine
     /// may keep; it must compute all later ones.
     pub fn start(&mut self, sequence: i32, prefix: Prefix) -> Result<usize> {
-        require!(self.sequence.is_none(), "the request has already started");
-        let store = &self.provider.store;
-        let earlier = store.find_trace(prefix.trace);
-        let reused = earlier.as_ref().map_or(0, |earlier| {
-            let common = earlier.tokens.iter().zip(&self.prompt).take_while(|(a, b)| a == b).count();
-            common.min(prefix.positions).min(earlier.extent.positions()).min(self.prompt.len() - 1)
-        });
-
-        let positions = self.prompt.len() + RESERVED_REPLY.min(self.request.output.max_tokens as usize) - 1;
-        let pages = positions.min(self.provider.config.context as usize).div_ceil(PAGE_POSITIONS).min(store.capacity());
-        let earlier = earlier.filter(|_| reused > 0);
-        let (reserve, earlier, reused) = match store.try_take(pages - reused / PAGE_POSITIONS) {
-            Ok(reserve) => (reserve, earlier, reused),
-            // The earlier trace may be all that is in the way, and holding it keeps its pages.
-            Err(_) => {
-                drop(earlier);
-                let reserve = store.try_take(pages).map_err(|wait| {
-                    Error::Busy(format!(
-                        "the trace ring is full; try again in {} s",
-                        wait.map_or(1, |wait| wait.as_secs() + 1)
-                    ))
-                })?;
-                (reserve, None, 0)
+        if let Some(earlier) = self.order.provider.store.find_trace(prefix.trace) {
+            let prompt = &self.job().prompt;
+            let common = earlier.tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count();
+            let shared = common.min(prefix.positions).min(earlier.extent.positions()).min(prompt.len() - 1);
+            match self.begin(sequence, &earlier.pages, shared) {
+                // The earlier trace may be all that is in the way, and holding it keeps its pages.
+                Err(Error::Busy(_)) => {}
+                begun => return begun,
             }
-        };
+        }
+        self.begin(sequence, &[], 0)
+    }
 
-        let mut live = lock(&self.provider.live);
-        require!(!live.contains_key(&sequence), "sequence {sequence} is in use by another request");
-        lock(&self.trace).begin(&self.provider, reserve, earlier.as_deref(), reused);
-        live.insert(sequence, self.trace.clone());
-        self.sequence = Some(sequence);
-        Ok(reused)
+    /// Starts a sequence that is a copy of another choice's, whose prompt has been evaluated and not yet sampled from.
+    pub fn fork(&mut self, sequence: i32, from: &Self) -> Result<()> {
+        require!(
+            Arc::ptr_eq(&self.order, &from.order) && from.sampler.drawn() == 0,
+            "a fork needs a choice of the same request that has drawn no token"
+        );
+        let pages = {
+            let trace = lock(&from.trace);
+            trace.check_ready()?;
+            trace.pages.clone()
+        };
+        self.begin(sequence, &pages, self.job().prompt.len()).map(drop)
     }
 
     /// Draws the next token from the logits of the last position.
     pub fn sample(&mut self, logits: &[f32]) -> Result<Step> {
-        let (provider, mut trace) = (&self.provider, lock(&self.trace));
-        let tokens = provider.layout.shape.tokens;
+        let (tokens, trace) = (self.order.provider.layout.shape.tokens, self.trace.clone());
         require!(logits.len() == tokens, "got {} logits for a vocabulary of {tokens}", logits.len());
         require!(self.reply.finish().is_none(), "the reply is over");
+        let mut trace = lock(&trace);
         trace.check_ready()?;
-
-        logits.clone_into(&mut self.logits);
-        let draw = self.sampler.record(&mut self.logits, &trace.tokens)?;
-        self.draws.push(&draw, &provider.store).inspect_err(|error| trace.fail(error))?;
-        let token = self.sampler.pick(&draw, (trace.tokens.len() - self.prompt.len()) as u32);
+        let token = self.draw(logits).inspect_err(|error| trace.fail(error))?;
         trace.tokens.push(token);
-        let chunk = self.writer.chunk(self.reply.push(token, &provider.language));
-        Ok(Step { token, done: self.reply.finish().is_some(), chunk })
+
+        let language = &self.order.provider.language;
+        self.reply.push(token, language);
+        let done = self.reply.finish().is_some();
+        let mut added = if self.order.stream || done { self.reply.take() } else { Output::default() };
+        added.logprobs.extend(
+            self.job()
+                .output
+                .logprobs
+                .map(|count| TokenLogprobs::new(logits, token, count as usize, &language.tokenizer)),
+        );
+        // The reason comes with the commitment.
+        let finish_reason = added.finish_reason.take();
+        let chunk = self.order.chunk(self.choice, &added);
+        self.output.append(Output { finish_reason, ..added });
+        Ok(Step { token, done, chunk })
     }
 
-    /// Signs the receipt of a finished reply. Returns the trace's id for [`Prefix`], and the rest of the response,
-    /// with `extra` among its top-level fields.
-    pub fn commit(&mut self, extra: Map<String, Value>) -> Result<(u64, String)> {
-        let Provider { config, layout, store, signing_key, language, .. } = &*self.provider;
-        let finish = self.reply.finish().ok_or_else(|| Error::Invalid("the reply is not over".into()))?;
-        require!(!self.draws.digests.is_empty(), "the request is already committed");
-        let extent = Extent { prompt: self.prompt.len(), generated: self.draws.digests.len() };
-        let sealed = lock(&self.trace).seal(&self.provider, extent, std::mem::take(&mut self.draws))?;
+    fn draw(&mut self, logits: &[f32]) -> Result<u32> {
+        logits.clone_into(&mut self.logits);
+        let step = self.sampler.step()?;
+        let draw = step.record(&mut self.logits)?;
+        let token = step.pick(&draw);
+        self.draws.push(&draw, &self.order.provider.store)?;
+        self.sampler.advance(token).map(|()| token)
+    }
 
-        let output = Output { content: self.reply.text().into(), finish_reason: Some(finish.reason().into()) };
-        let specs = Specs {
-            input: self.input.clone(),
-            model: ModelSpec { identity: language.description.identity, profile: layout.profile.name().into() },
-            decode: self.request.decode.clone(),
-            output: self.request.output.clone(),
-        };
-        let (issued_at, deadline) = (crate::now(), Instant::now() + config.window);
-        let receipt = Receipt {
-            nonce: self.request.nonce,
-            specs: serde_json::to_string(&specs).expect("specs always encode"),
-            prompt_tokens: extent.prompt as u32,
-            prompt: Receipt::prompt_digest(&self.prompt),
-            context: config.context,
-            choices: vec![Choice {
-                tokens: sealed.tokens[extent.prompt..].to_vec(),
-                output: output.digest(),
-                trace_root: sealed.index.trace_root(),
-                kv_root: sealed.index.kv_root(),
-                draw_bytes: sealed.draws.size() as u64,
-            }],
-            issued_at,
-            open_until: issued_at + config.window.as_secs(),
-            budget: FULL_AUDITS * Plan::full_cells(layout)
-                + u64::from(config.deep_positions) * layout.segments() as u64,
-            signer: signing_key.verifying_key().to_bytes(),
-        };
-        let ((id, signed), token, trace) = (receipt.sign(signing_key), crate::random()?, sealed.id);
-        store.insert(Committed {
-            receipt: id,
-            token: Domain::TOKEN.hash(&token).into(),
-            choices: vec![Arc::new(sealed)],
-            deadline,
-            budget: Mutex::new(Budget { left: receipt.budget, paid: Default::default() }),
-        });
-        let usage = Usage::new(extent.prompt, extent.generated);
-        Ok((trace, self.writer.end(&output, usage, &Ticket { receipt: signed, token }, extra)))
+    /// Seals the trace of a finished reply. Returns the trace's id for [`Prefix`], and more bytes to send. For the last
+    /// choice to end, those complete the response, with the receipt and with `extra` among the top-level fields.
+    pub fn commit(&mut self, extra: Map<String, Value>) -> Result<(u64, String)> {
+        require!(self.reply.finish().is_some(), "the reply is not over");
+        require!(!self.draws.digests.is_empty(), "the request is already committed");
+        let extent = Extent { prompt: self.job().prompt.len(), generated: self.draws.digests.len() };
+        let sealed = lock(&self.trace).seal(&self.order.provider, extent, std::mem::take(&mut self.draws))?;
+        Ok((sealed.id, self.order.finish(self.choice, sealed, std::mem::take(&mut self.output), extra)?))
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
         if let Some(sequence) = self.sequence {
-            lock(&self.provider.live).remove(&sequence);
+            lock(&self.order.provider.live).remove(&sequence);
         }
     }
 }

@@ -11,11 +11,15 @@ use crate::{Error, Result};
 use std::ops::Range;
 use std::sync::Arc;
 
+/// The committer is woken for no less than this. On a machine whose every core runs the engine, waking it for each
+/// token of a small model costs more than the hashing does; much more would delay the receipt.
+const HASH_BYTES: usize = 1 << 18;
+
 #[derive(Default)]
 pub struct Trace {
     /// The prompt, and the reply so far.
     pub tokens: Vec<u32>,
-    pages: Vec<Arc<Page>>,
+    pub pages: Vec<Arc<Page>>,
     /// Set aside for pages to come.
     reserve: Vec<Slot>,
     /// Positions that are recorded whole.
@@ -24,6 +28,8 @@ pub struct Trace {
     claimed: usize,
     /// Whether the last finished position has its closing leaf.
     closed: bool,
+    /// For each finished row that the committer has not been given, whether it has a closing leaf.
+    unhashed: Vec<bool>,
     /// Sticks, so that a trace with a gap can never yield a receipt.
     broken: Option<String>,
 }
@@ -33,19 +39,18 @@ impl Trace {
         Self { tokens: prompt, ..Self::default() }
     }
 
-    /// Takes slots for the pages to come, and the first `count` positions of an earlier trace.
-    pub fn begin(&mut self, provider: &Provider, reserve: Vec<Slot>, earlier: Option<&Sealed>, count: usize) {
-        self.reserve = reserve;
-        let Some(earlier) = earlier else { return };
+    /// Takes slots for the pages to come, and the first `count` positions of other pages. With `closed`, the last of
+    /// those positions produces this trace's first token.
+    pub fn begin(&mut self, provider: &Provider, reserve: Vec<Slot>, pages: &[Arc<Page>], count: usize, closed: bool) {
         let (whole, rows) = (count / PAGE_POSITIONS, count % PAGE_POSITIONS);
-        self.pages = earlier.pages[..whole].to_vec();
+        (self.reserve, self.pages) = (reserve, pages[..whole].to_vec());
+        (self.finished, self.claimed, self.closed) = (count, count, closed);
         if rows > 0 {
             let slot = self.reserve.pop().expect("the reserve covers the prompt");
-            let page = Arc::new(Page::branch(slot, &earlier.pages[whole], rows));
-            self.pages.push(page.clone());
-            provider.committer.run(move || page.hash_rows(&vec![false; rows]));
+            self.pages.push(Arc::new(Page::branch(slot, &pages[whole], rows, closed)));
+            self.unhashed = (1..=rows).map(|row| closed && row == rows).collect();
+            self.hash(provider);
         }
-        (self.finished, self.claimed) = (count, count);
     }
 
     pub fn fail(&mut self, cause: impl ToString) {
@@ -77,19 +82,26 @@ impl Trace {
             self.finished += own.len();
             self.closed = own[own.len() - 1];
 
-            let (page, previous, own) = (self.pages[index].clone(), self.previous(index), own.to_vec());
-            page.finish(row + own.len());
-            provider.committer.run(move || {
-                page.hash_rows(&own);
-                if row + own.len() == PAGE_POSITIONS {
-                    page.seal(previous.as_deref());
-                }
-            });
+            self.pages[index].finish(row + own.len());
+            self.unhashed.extend(own);
+            if row + own.len() == PAGE_POSITIONS || self.unhashed.len() * provider.layout.row_bytes() >= HASH_BYTES {
+                self.hash(provider);
+            }
         }
     }
 
-    fn previous(&self, page: usize) -> Option<Arc<Page>> {
-        self.pages[..page].last().cloned()
+    /// Gives the committer the finished rows that it has not had, which lie in one page.
+    fn hash(&mut self, provider: &Provider) {
+        let (rows, is_full) = (std::mem::take(&mut self.unhashed), self.finished.is_multiple_of(PAGE_POSITIONS));
+        let (page, before) =
+            self.pages[..self.finished.div_ceil(PAGE_POSITIONS)].split_last().expect("a finished row has a page");
+        let (page, previous) = (page.clone(), before.last().cloned());
+        provider.committer.run(move || {
+            page.hash_rows(&rows);
+            if is_full {
+                page.seal(previous.as_deref());
+            }
+        });
     }
 
     /// Checks that the trace is whole up to the logits for the next token.
@@ -105,7 +117,7 @@ impl Trace {
     /// Ends a trace whose every token was drawn after [`Self::check_ready`].
     pub fn seal(&mut self, provider: &Provider, extent: Extent, draws: super::draws::DrawLog) -> Result<Sealed> {
         // Whatever the engine does with the sequence from here on, the trace no longer changes.
-        let Self { tokens, pages, finished, claimed, .. } =
+        let Self { tokens, pages, finished, claimed, unhashed, .. } =
             std::mem::replace(self, Self { broken: Some("the request is over".into()), ..Self::default() });
         if finished != extent.positions() || claimed != finished {
             return Err(Error::Failed("no receipt can be given: the engine went on after the reply ended".into()));
@@ -114,6 +126,7 @@ impl Trace {
         provider.committer.call(move || {
             let (last, before) = pages.split_last().expect("a trace has a position");
             if !finished.is_multiple_of(PAGE_POSITIONS) {
+                last.hash_rows(&unhashed);
                 last.seal(before.last().map(Arc::as_ref));
             }
             let index = Index {

@@ -25,12 +25,7 @@ pub enum Rounding {
 impl Profile {
     /// Its name in receipts.
     pub fn name(self) -> &'static str {
-        "ggml-cpu-f16kv"
-    }
-
-    /// The profile with this name, if there is one.
-    pub fn named(name: &str) -> Option<Self> {
-        [Self::GgmlCpu].into_iter().find(|profile| profile.name() == name)
+        "ggml-cpu"
     }
 
     /// Layers in a segment.

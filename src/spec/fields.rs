@@ -24,6 +24,18 @@ pub fn without_bom(body: &[u8]) -> &[u8] {
     body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
 }
 
+/// Whether a value is null, false or has nothing in it: how SDKs say that a feature is not used.
+pub fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(flag) => !flag,
+        Value::Number(_) => false,
+        Value::String(text) => text.is_empty(),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(entries) => entries.is_empty(),
+    }
+}
+
 impl<'a> Fields<'a> {
     pub fn of(value: &'a Value, what: &str) -> Result<Self> {
         value.as_object().map(Self).ok_or_else(|| Error::Invalid(format!("{what} must be an object")))

@@ -1,31 +1,64 @@
 //! Turns tokens into a reply, one at a time, and says when it is over.
 
-use super::Language;
-use super::fields::Fields;
+use super::fields::{Fields, within};
+use super::syntax::Form;
+use super::{CallSyntax, Job, Language, Route, TokenLogprobs};
 use crate::Result;
 use crate::error::require;
+use crate::hash::{Digest, Domain};
 use crate::model::Description;
+use borsh::BorshSerialize;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use std::ops::Range;
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+const MAX_LOGPROBS: i64 = 100;
 
-/// When a reply ends.
+/// How tokens become a reply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct OutputSpec {
-    /// The most tokens to generate.
+    /// The number of replies.
+    pub choices: u32,
+    /// The most tokens in each.
     pub max_tokens: u32,
-    /// Texts that end the reply and are cut from it.
+    /// Texts that end a reply and are cut from it.
     pub stop: Vec<String>,
+    /// How many of the most likely tokens are reported for each token, if log probabilities are.
+    pub logprobs: Option<u32>,
+    /// Whether the reply repeats an assistant prefill. As in llama-server, a stream does only if `echo` is set.
+    pub echo: bool,
+    /// The tag that opens reasoning, if that is split from the content.
+    pub reasoning: Option<String>,
+    /// How tool calls are written, if any may be made.
+    pub tool_calls: Option<CallSyntax>,
+}
+
+fn read_logprobs(route: Route, fields: Fields) -> Result<Option<u32>> {
+    let top = fields.integer("top_logprobs")?;
+    let count = match fields.value("logprobs") {
+        Some(Value::Number(_)) if route == Route::Completion => fields.integer("logprobs")?,
+        _ if fields.get("logprobs")? == Some(true) => Some(top.unwrap_or(20)),
+        _ => {
+            require!(top.is_none_or(|top| top == 0), "`top_logprobs` needs `logprobs` to be true");
+            fields.integer("n_probs")?.filter(|&count| count != 0)
+        }
+    };
+    count.map(|count| Ok(within("logprobs", count, 0..=MAX_LOGPROBS)? as u32)).transpose()
 }
 
 impl OutputSpec {
-    pub(super) fn read(fields: Fields, model: &Description) -> Result<Self> {
-        let context = model.shape.context as i64;
-        let name = ["n_predict", "max_completion_tokens"].into_iter().find(|name| fields.value(name).is_some());
-        let name = name.unwrap_or("max_tokens");
+    /// The most choices in a response.
+    pub const MAX_CHOICES: usize = 64;
+
+    pub(super) fn read(route: Route, fields: Fields, model: &Description) -> Result<Self> {
+        let first_of = |names: &[&'static str]| {
+            names.iter().copied().find(|name| fields.value(name).is_some()).unwrap_or(names[0])
+        };
+        let (context, name) =
+            (model.shape.context as i64, first_of(&["n_predict", "max_completion_tokens", "max_tokens"]));
         let max_tokens = fields.integer(name)?.filter(|&count| count != -1).unwrap_or(context);
         require!(max_tokens > 0, "`{name}` is {max_tokens}; a reply with a receipt has at least one token");
 
@@ -38,7 +71,61 @@ impl OutputSpec {
             stop.len() <= MAX_STOPS && stop.iter().all(|text| text.len() <= MAX_STOP_BYTES),
             "`stop` may hold {MAX_STOPS} texts of {MAX_STOP_BYTES} bytes each"
         );
-        Ok(Self { max_tokens: max_tokens.min(context) as u32, stop })
+        Ok(Self {
+            choices: within(
+                "n",
+                fields.integer(first_of(&["n_cmpl", "n"]))?.unwrap_or(1),
+                1..=Self::MAX_CHOICES as i64,
+            )? as u32,
+            max_tokens: max_tokens.min(context) as u32,
+            stop,
+            logprobs: read_logprobs(route, fields)?,
+            echo: route == Route::Chat && (fields.get("echo")? == Some(true) || fields.get("stream")? != Some(true)),
+            reasoning: None,
+            tool_calls: None,
+        })
+    }
+}
+
+/// A call of a tool.
+#[derive(Clone, Debug, PartialEq, BorshSerialize)]
+pub struct ToolCall {
+    /// Nine letters and digits, which is what Mistral's templates demand.
+    pub id: String,
+    /// The tool.
+    pub name: String,
+    /// A JSON object, as the model wrote it.
+    pub arguments: String,
+}
+
+/// One choice as the client gets it, or what a chunk adds to one.
+#[derive(Clone, Debug, Default, PartialEq, BorshSerialize)]
+pub struct Output {
+    /// The text.
+    pub content: String,
+    /// The reasoning before it.
+    pub reasoning: String,
+    /// The calls.
+    pub tool_calls: Vec<ToolCall>,
+    /// An entry for each token, if they were asked for.
+    pub logprobs: Vec<TokenLogprobs>,
+    /// Why it ended, once it has.
+    pub finish_reason: Option<String>,
+}
+
+impl Output {
+    /// Adds a chunk.
+    pub fn append(&mut self, chunk: Self) {
+        self.content += &chunk.content;
+        self.reasoning += &chunk.reasoning;
+        self.tool_calls.extend(chunk.tool_calls);
+        self.logprobs.extend(chunk.logprobs);
+        self.finish_reason = chunk.finish_reason;
+    }
+
+    /// What the receipt holds of it.
+    pub fn digest(&self) -> Digest {
+        Domain::OUTPUT.hash(&borsh::to_vec(self).expect("JSON has no NaN"))
     }
 }
 
@@ -53,40 +140,52 @@ pub enum Finish {
     Context,
 }
 
-impl Finish {
-    /// Its `finish_reason`.
-    pub fn reason(self) -> &'static str {
-        if self == Self::Stop { "stop" } else { "length" }
-    }
-}
-
 /// A reply in the making.
 pub struct Reply {
     spec: OutputSpec,
+    form: Form,
+    shows_markers: bool,
+    /// With a call's number, these give its id.
+    call_ids: ([u8; 32], u32),
     /// Tokens that the context has room for.
     room: usize,
     count: usize,
     /// The start of a character whose other bytes are still to come.
     partial: Vec<u8>,
+    /// The assistant's turn: the form's head, then the generated text.
     text: String,
-    /// How much of `text` is certain to stay.
-    released: usize,
+    /// How much of `text` no stop string can cut.
+    settled: usize,
+    /// Bytes of reasoning and of content that have been taken.
+    taken: [usize; 2],
     finish: Option<Finish>,
 }
 
 impl Reply {
-    /// An empty reply with `room` tokens left in the context.
-    pub fn new(spec: &OutputSpec, room: usize) -> Self {
-        Self { spec: spec.clone(), room, count: 0, partial: Vec::new(), text: String::new(), released: 0, finish: None }
+    /// An empty reply, on a provider whose context holds `context` tokens.
+    pub fn new(job: &Job, choice: u32, context: usize) -> Self {
+        Self {
+            spec: job.output.clone(),
+            form: job.form.clone(),
+            shows_markers: job.form.shows_markers() || job.grammar.is_some(),
+            call_ids: (job.nonce, choice),
+            room: context.saturating_sub(job.prompt.len()),
+            count: 0,
+            partial: Vec::new(),
+            text: job.form.head.clone(),
+            settled: job.form.head.len(),
+            taken: [0; 2],
+            finish: None,
+        }
     }
 
-    /// Adds a token, and returns the text that can now be sent.
-    pub fn push(&mut self, token: u32, language: &Language) -> &str {
+    /// Adds a token.
+    pub fn push(&mut self, token: u32, language: &Language) {
         self.count += 1;
-        language.tokenizer.append_piece(token, &mut self.partial);
+        language.tokenizer.append_piece(token, self.shows_markers, &mut self.partial);
         self.decode_whole_characters();
 
-        let start = self.released;
+        let start = self.settled;
         let stop = self.spec.stop.iter().filter_map(|stop| self.text[start..].find(stop)).min();
         if let Some(at) = stop {
             self.text.truncate(start + at);
@@ -102,8 +201,7 @@ impl Reply {
         // What might become a stop string waits.
         let may_stop = |at: usize| self.spec.stop.iter().any(|stop| stop.starts_with(&self.text[at..]));
         let held = self.text[start..].char_indices().map(|(at, _)| start + at).find(|&at| may_stop(at));
-        self.released = held.filter(|_| self.finish.is_none()).unwrap_or(self.text.len());
-        &self.text[start..self.released]
+        self.settled = held.filter(|_| self.finish.is_none()).unwrap_or(self.text.len());
     }
 
     /// Bytes that can never be UTF-8 become U+FFFD. A character still unfinished when the reply ends is dropped.
@@ -122,8 +220,39 @@ impl Reply {
         self.finish
     }
 
-    /// All the text that has been released.
-    pub fn text(&self) -> &str {
-        &self.text[..self.released]
+    fn call_id(&self, index: usize) -> String {
+        const DIGITS: &[u8; 62] = b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
+        let (nonce, choice) = &self.call_ids;
+        let digest = Domain::CALL_ID.hash_parts(&[nonce, &choice.to_le_bytes(), &(index as u32).to_le_bytes()]);
+        digest[..9].iter().map(|&byte| char::from(DIGITS[usize::from(byte) % 62])).collect()
+    }
+
+    /// What has become certain since the last call. Tool calls come with the end.
+    pub fn take(&mut self) -> Output {
+        let parts = self.form.parse(&self.text[..self.settled], self.finish.is_some());
+        let from = if self.spec.echo { 0 } else { self.form.head.len() };
+        let generated = |range: Range<usize>| self.text.get(range.start.max(from)..range.end).unwrap_or_default();
+        let (reasoning, content) =
+            (generated(parts.reasoning), String::from_iter(parts.content.into_iter().map(generated)));
+        let [reasoning_taken, content_taken] = std::mem::replace(&mut self.taken, [reasoning.len(), content.len()]);
+        let finish_reason = self.finish.map(|finish| match finish {
+            Finish::Stop if parts.calls.is_empty() => "stop",
+            Finish::Stop => "tool_calls",
+            Finish::Length | Finish::Context => "length",
+        });
+        let calls = parts.calls.into_iter().enumerate();
+        Output {
+            content: content[content_taken..].into(),
+            reasoning: reasoning[reasoning_taken..].into(),
+            tool_calls: calls
+                .map(|(index, call)| ToolCall {
+                    id: self.call_id(index),
+                    name: call.name,
+                    arguments: call.arguments.get().into(),
+                })
+                .collect(),
+            logprobs: Vec::new(),
+            finish_reason: finish_reason.map(String::from),
+        }
     }
 }

@@ -1,11 +1,13 @@
 //! An OpenAI-style request that asks for a receipt. A field is honoured exactly, refused by name, or unknown to
 //! llama-server as well and so without effect.
 
-use super::fields::{Fields, parse_object, within, without_bom};
+use super::conversation::Conversation;
+use super::fields::{Fields, is_empty, parse_object, within, without_bom};
+use super::grammar::Format;
 use super::{DecodeSpec, OutputSpec};
+use crate::Result;
 use crate::error::{refuse, require};
 use crate::model::Description;
-use crate::{Error, Result};
 use borsh::{BorshDeserialize, BorshSerialize};
 use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
@@ -22,15 +24,9 @@ pub enum Route {
 }
 
 #[derive(Serialize)]
-pub(super) struct Message {
-    role: String,
-    content: String,
-}
-
-#[derive(Serialize)]
 #[serde(untagged)]
 pub(super) enum Input {
-    Messages(Vec<Message>),
+    Chat(Box<Conversation>),
     Text(String),
     Tokens(Vec<u32>),
 }
@@ -44,10 +40,9 @@ pub struct Request {
     /// Today's date for the template, if the client fixed it.
     pub date: Option<Date>,
     pub(super) input: Input,
-    /// How tokens are drawn.
-    pub decode: DecodeSpec,
-    /// When the reply ends.
-    pub output: OutputSpec,
+    pub(super) format: Option<Format>,
+    pub(super) decode: DecodeSpec,
+    pub(super) output: OutputSpec,
     /// Whether the reply is sent as server-sent events.
     pub stream: bool,
     /// Whether the engine may reuse a cached prefix.
@@ -56,11 +51,8 @@ pub struct Request {
 
 /// Fields that llama-server acts on and that cannot be replayed, each with the number that switches it off.
 /// Null, false and anything empty switch it off too.
-const REFUSED: [(&str, Option<f64>); 35] = [
-    ("n", Some(1.0)),
-    ("n_cmpl", Some(1.0)),
+const REFUSED: [(&str, Option<f64>); 26] = [
     ("best_of", Some(1.0)),
-    ("typical_p", Some(1.0)),
     ("top_n_sigma", Some(-1.0)),
     ("mirostat", Some(0.0)),
     ("dry_multiplier", Some(0.0)),
@@ -70,13 +62,7 @@ const REFUSED: [(&str, Option<f64>); 35] = [
     ("min_keep", Some(0.0)),
     ("samplers", None),
     ("grammar", None),
-    ("json_schema", None),
-    ("tools", None),
     ("functions", None),
-    ("logprobs", None),
-    ("top_logprobs", Some(0.0)),
-    ("n_probs", Some(0.0)),
-    ("echo", None),
     ("suffix", None),
     ("lora", None),
     ("n_cache_reuse", Some(0.0)),
@@ -85,76 +71,29 @@ const REFUSED: [(&str, Option<f64>); 35] = [
     ("backend_sampling", None),
     ("preserved_tokens", None),
     ("chat_template", None),
-    ("chat_template_kwargs", None),
-    ("continue_final_message", None),
-    ("reasoning_effort", None),
     ("reasoning_budget_tokens", Some(-1.0)),
     ("thinking_budget_tokens", Some(-1.0)),
+    ("reasoning_control", None),
+    ("post_sampling_probs", None),
+    ("response_fields", None),
     ("audio", None),
     ("image_data", None),
 ];
 
-fn is_off(value: &Value, off: Option<f64>) -> bool {
-    match value {
-        Value::Null => true,
-        Value::Bool(flag) => !flag,
-        Value::Number(number) => number.as_f64() == off,
-        Value::String(text) => text.is_empty(),
-        Value::Array(items) => items.is_empty(),
-        Value::Object(entries) => entries.is_empty(),
-    }
-}
-
-fn refuse_unsupported(fields: Fields) -> Result<()> {
-    for (name, off) in REFUSED {
-        if fields.value(name).is_some_and(|value| !is_off(value, off)) {
+fn refuse_unsupported(route: Route, fields: Fields) -> Result<()> {
+    let of_chats =
+        ["tools", "messages", "echo"].into_iter().filter(|_| route == Route::Completion).map(|name| (name, None));
+    for (name, off) in REFUSED.into_iter().chain(of_chats) {
+        if fields.value(name).is_some_and(|value| !is_empty(value) && (off.is_none() || value.as_f64() != off)) {
             refuse!("the request field `{name}`");
         }
-    }
-    if fields.value("response_format").is_some_and(|format| !is_off(format, None) && format["type"] != "text") {
-        refuse!("the request field `response_format`");
-    }
-    if fields.get("add_generation_prompt")? == Some(false) {
-        refuse!("the request field `add_generation_prompt`");
     }
     Ok(())
 }
 
-fn read_message(message: &Value) -> Result<Message> {
-    let message = Fields::of(message, "each of `messages`")?;
-    for name in ["tool_calls", "tool_call_id", "reasoning_content"] {
-        if message.value(name).is_some_and(|value| !is_off(value, None)) {
-            refuse!("the message field `{name}`");
-        }
-    }
-    let text_of = |part| {
-        let part = Fields::of(part, "each content part")?;
-        match part.required("type")? {
-            "text" => part.required::<&str>("text"),
-            other => refuse!("content of type {other:?}"),
-        }
-    };
-    let content = match message.value("content") {
-        Some(Value::Array(parts)) => parts.iter().map(text_of).collect::<Result<Vec<_>>>()?.join("\n"),
-        _ => message.required("content")?,
-    };
-    let role = match message.required("role")? {
-        "developer" => "system",
-        role => role,
-    };
-    Ok(Message { role: role.into(), content })
-}
-
 fn read_input(route: Route, fields: Fields, tokens: usize) -> Result<Input> {
     if route == Route::Chat {
-        let messages = fields.value("messages").and_then(Value::as_array).filter(|messages| !messages.is_empty());
-        let messages =
-            messages.ok_or_else(|| Error::Invalid("`messages` must be a list of at least one message".into()))?;
-        let messages = messages.iter().map(read_message).collect::<Result<Vec<_>>>()?;
-        if messages.last().is_some_and(|last| last.role == "assistant") {
-            refuse!("an assistant prefill");
-        }
-        return Ok(Input::Messages(messages));
+        return Ok(Input::Chat(Box::new(Conversation::read(fields)?)));
     }
     match fields.value("prompt").and_then(Value::as_array).map(Vec::as_slice) {
         None => Ok(Input::Text(fields.required("prompt")?)),
@@ -192,14 +131,15 @@ impl Request {
         if let Some(name) = own.0.keys().find(|&name| own.value(name).is_some() && name != "nonce" && name != "date") {
             refuse!("the request field {:?}", format!("commitllm.{name}"));
         }
-        refuse_unsupported(fields)?;
+        refuse_unsupported(route, fields)?;
         Ok(Self {
             route,
             nonce,
             date: own.get("date")?,
             input: read_input(route, fields, model.shape.tokens)?,
+            format: Format::read(fields)?,
             decode: DecodeSpec::read(fields, model)?,
-            output: OutputSpec::read(fields, model)?,
+            output: OutputSpec::read(route, fields, model)?,
             stream: fields.get("stream")?.unwrap_or(false),
             reuse_prefix: fields.get("cache_prompt")?.unwrap_or(true),
         })
@@ -222,6 +162,7 @@ impl Request {
         for (name, value) in [
             ("temperature", short(decode.temperature)),
             ("top_k", json!(decode.top_k)),
+            ("typical_p", short(decode.typical_p)),
             ("top_p", short(decode.top_p)),
             ("min_p", short(decode.min_p)),
             ("repeat_penalty", short(decode.repeat_penalty)),

@@ -3,6 +3,9 @@
 use crate::model::Splitter;
 use regex::Regex;
 
+/// llama.cpp's tables are of this version. A later character is neither letter nor number, whatever `regex` knows.
+const UNICODE: &str = "15.1";
+
 const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+";
 
 /// The family of patterns that began with Llama 3, given what counts as a letter and as a number.
@@ -28,7 +31,12 @@ impl Words {
             Splitter::Qwen35 => llama3_family(r"\p{L}\p{M}", r"\p{N}"),
             Splitter::Gemma4 => r"[^\n]+|\n+".into(),
         };
-        let compile = |pattern: &str| Regex::new(pattern).expect("the patterns are fixed");
+        let compile = |pattern: &str| {
+            let pinned = ["L", "M", "N"].into_iter().fold(pattern.to_owned(), |pattern, class| {
+                pattern.replace(&format!(r"\p{{{class}}}"), &format!(r"[\p{{{class}}}&&\p{{Age:{UNICODE}}}]"))
+            });
+            Regex::new(&pinned).expect("the patterns are fixed")
+        };
         Self { splitter, first: (splitter == Splitter::SmolLm).then(|| compile(r"\p{N}")), main: compile(&main) }
     }
 

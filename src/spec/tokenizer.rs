@@ -226,10 +226,17 @@ impl Tokenizer {
         spelled.or_else(|| self.ids.get(str::from_utf8(&[byte]).ok()?)).copied()
     }
 
-    /// Appends the bytes that a token adds to a reply.
-    pub fn append_piece(&self, token: u32, bytes: &mut Vec<u8>) {
+    /// The number of tokens.
+    pub fn size(&self) -> usize {
+        self.texts.len()
+    }
+
+    /// Appends the bytes that a token adds to a reply. With `markers`, the control tokens that mark reasoning and tool
+    /// calls add their text.
+    pub fn append_piece(&self, token: u32, markers: bool, bytes: &mut Vec<u8>) {
         let text = &*self.texts[token as usize];
         match self.kinds[token as usize] {
+            TokenKind::Control if markers && super::syntax::is_marker(text) => bytes.extend(text.as_bytes()),
             TokenKind::Control | TokenKind::Unused => {}
             TokenKind::UserDefined => bytes.extend(text.as_bytes()),
             TokenKind::Byte => bytes.extend(text.get(3..5).and_then(|digits| u8::from_str_radix(digits, 16).ok())),

@@ -7,7 +7,7 @@ use super::verdict::{Chances, Check, Code, Fault, Verdict};
 use crate::Progress;
 use crate::hash::{Digest, MerkleTree};
 use crate::replay::{self, Bounded, Cell, KvContext, Layout, PAGE_POSITIONS, Replay};
-use crate::spec::{Draw, Sampler};
+use crate::spec::{Draw, Sampler, TokenLogprobs};
 use crate::wire::commitment::{self, Index};
 use crate::wire::{Challenge, Choice, Extent, FrameReader, Level, Part, Plan};
 use std::collections::HashMap;
@@ -24,17 +24,22 @@ impl Audited {
     }
 }
 
-fn chances(level: Level, layout: &Layout, extent: Extent, choices: usize) -> Chances {
+fn chances(level: Level, layout: &Layout, extent: Extent) -> Chances {
     let (positions, heads) = (extent.positions() as f64, layout.shape.kv_heads as f64);
     // A prompt position is drawn only in the half of the audits that draw from all positions.
-    let (cell, head) = match level {
+    let (one_cell, one_head_everywhere) = match level {
         Level::Routine => (0.5 / positions / heads, 1.0 / heads),
         Level::Full => (0.5 / positions, 1.0),
-        Level::Deep { start, end } => ((positions.min(end.into()) - f64::from(start)) / positions, 1.0),
+        Level::Deep { start, end } => {
+            let opened = start as usize..extent.positions().min(end as usize);
+            // Only a producing position has attention in the last layer.
+            (opened.len() as f64 / positions, (!opened.is_empty() && opened.end > extent.producing().start).into())
+        }
     };
-    Chances { one_cell: cell / choices as f64, one_head_everywhere: head }
+    Chances { one_cell, one_head_everywhere }
 }
 
+/// The audit of one choice.
 struct Audit<'a, R> {
     verifier: &'a Verifier,
     frames: &'a mut FrameReader<R>,
@@ -43,7 +48,9 @@ struct Audit<'a, R> {
     extent: Extent,
     /// Prompt and reply.
     tokens: Vec<u32>,
+    /// Follows the tails, which come in order.
     sampler: Sampler,
+    logprobs: &'a [TokenLogprobs],
     index: Index,
     /// The draws whose tails are opened, by position.
     draws: HashMap<usize, Draw>,
@@ -56,75 +63,88 @@ impl Verifier {
         &self,
         claim: &Claim,
         challenge: &Challenge,
-        plan: &Plan,
+        plans: &[Plan],
         opening: impl Read,
         verdict: &mut Verdict,
         progress: Progress,
     ) -> Result<Audited, Fault> {
-        let choices = &claim.signed.receipt.choices;
-        let limit = plan.size_limit(&self.layout, &choices[challenge.choice as usize]);
-        let mut frames = FrameReader::new(challenge, opening.take(limit));
+        let mut frames = FrameReader::new(challenge, opening.take(self.size_limit(&claim.signed, plans)));
+        let (mut done, total) = (0, plans.iter().map(Plan::cells).sum());
         verdict.level = Some(challenge.level.name());
 
-        match self.check_frames(claim, challenge, plan, &mut frames, verdict, progress) {
-            Ok(()) => frames.finish(&claim.signed)?,
-            Err(fault) => {
+        for (index, plan) in plans.iter().enumerate() {
+            let checked =
+                Audit::begin(self, claim, index, challenge.products, &mut frames, verdict).and_then(|mut audit| {
+                    audit.check_draws(&claim.signed.receipt.choices[index], plan)?;
+                    plan.parts.iter().try_for_each(|part| {
+                        done += u64::from(matches!(part, Part::Cell { .. }));
+                        audit.check_part(part).inspect(|()| progress(done, total))
+                    })
+                });
+            if let Err(fault) = checked {
+                verdict.choice = Some(index);
                 verdict.evidence = fault.code != Code::NoOpening
                     && frames.skip_rest().and_then(|()| frames.finish(&claim.signed)).is_ok();
                 return Err(fault);
             }
         }
-        Ok(Audited(chances(challenge.level, &self.layout, plan.extent, choices.len())))
-    }
-
-    fn check_frames<R: Read>(
-        &self,
-        claim: &Claim,
-        challenge: &Challenge,
-        plan: &Plan,
-        frames: &mut FrameReader<R>,
-        verdict: &mut Verdict,
-        progress: Progress,
-    ) -> Result<(), Fault> {
-        let (choice, extent) = (&claim.signed.receipt.choices[challenge.choice as usize], plan.extent);
-        let index = Index::from_digests(frames.digests(Index::length(extent, self.layout.streams()))?, extent);
-        let is_committed = index.trace_root() == choice.trace_root && index.kv_root() == choice.kv_root;
-        Fault::unless(is_committed, Code::Commitment, "the opening is not of the trace that the receipt commits to")?;
-
-        let mut audit = Audit {
-            verifier: self,
-            frames,
-            verdict,
-            products: challenge.products,
-            extent,
-            tokens: [&claim.prompt[..], &choice.tokens].concat(),
-            sampler: Sampler::new(&claim.request, self.description(), challenge.choice)
-                .map_err(|error| Fault::new(Code::Sampling, error))?,
-            index,
-            draws: HashMap::new(),
-            context: self.layout.layers_of(0).map(|_| KvContext::default()).collect(),
-        };
-        audit.check_draws(choice, plan)?;
-        let (mut done, total) = (0, plan.cells());
-        for part in &plan.parts {
-            match *part {
-                Part::Kv { layer, ref heads, pages } => {
-                    audit.read_kv(layer, heads.clone(), pages).map_err(|fault| fault.in_layer(layer))?
-                }
-                Part::Cell { segment, position } => {
-                    audit
-                        .check_cell(segment, position)
-                        .map_err(|fault| fault.at(position).in_layer(self.layout.layers_of(segment).start))?;
-                    done += 1;
-                    progress(done, total);
-                }
-            }
-        }
-        Ok(())
+        frames.finish(&claim.signed)?;
+        let least =
+            plans.iter().map(|plan| chances(challenge.level, &self.layout, plan.extent)).reduce(|a, b| Chances {
+                one_cell: a.one_cell.min(b.one_cell),
+                one_head_everywhere: a.one_head_everywhere.min(b.one_head_everywhere),
+            });
+        Ok(Audited(least.expect("a receipt has a choice")))
     }
 }
 
-impl<R: Read> Audit<'_, R> {
+/// The request's own grammar or bias can leave no token, or exceed a limit. That is not the provider's doing.
+fn unsupported(error: crate::Error) -> Fault {
+    Fault::new(Code::Feature, error)
+}
+
+impl<'a, R: Read> Audit<'a, R> {
+    /// Reads the index of a choice.
+    fn begin(
+        verifier: &'a Verifier,
+        claim: &'a Claim,
+        number: usize,
+        products: bool,
+        frames: &'a mut FrameReader<R>,
+        verdict: &'a mut Verdict,
+    ) -> Result<Self, Fault> {
+        let choice = &claim.signed.receipt.choices[number];
+        let extent = claim.signed.receipt.extent(choice);
+        let index = Index::from_digests(frames.digests(Index::length(extent, verifier.layout.streams()))?, extent);
+        let is_committed = index.trace_root() == choice.trace_root && index.kv_root() == choice.kv_root;
+        Fault::unless(is_committed, Code::Commitment, "the opening is not of the trace that the receipt commits to")?;
+        Ok(Self {
+            verifier,
+            frames,
+            verdict,
+            products,
+            extent,
+            tokens: [&claim.job.prompt[..], &choice.tokens].concat(),
+            sampler: Sampler::new(&claim.job, verifier.description(), number as u32),
+            logprobs: &claim.outputs[number].logprobs,
+            index,
+            draws: HashMap::new(),
+            context: verifier.layout.layers_of(0).map(|_| KvContext::default()).collect(),
+        })
+    }
+
+    fn check_part(&mut self, part: &Part) -> Result<(), Fault> {
+        match *part {
+            Part::Kv { layer, ref heads, pages } => {
+                self.read_kv(layer, heads.clone(), pages).map_err(|fault| fault.in_layer(layer))
+            }
+            Part::Cell { segment, position } => {
+                let first = self.verifier.layout.layers_of(segment).start;
+                self.check_cell(segment, position).map_err(|fault| fault.at(position).in_layer(first))
+            }
+        }
+    }
+
     fn require_committed(&mut self, found: Digest, committed: Digest, leaves: usize, what: &str) -> Result<(), Fault> {
         Fault::unless(
             found == committed,
@@ -144,7 +164,7 @@ impl<R: Read> Audit<'_, R> {
             }
             _ => None,
         });
-        let (mut next_tail, mut size) = (tails.next(), 0);
+        let (mut next_tail, mut size, mut sampler) = (tails.next(), 0, self.sampler.clone());
         for (index, position) in self.extent.producing().enumerate() {
             let mut bytes = vec![0; self.frames.peek()?.min(Draw::largest(self.verifier.layout.shape.tokens))];
             let digest = self.frames.frame(&mut bytes)?;
@@ -152,13 +172,13 @@ impl<R: Read> Audit<'_, R> {
             size += bytes.len() as u64;
 
             let fault = |message| Fault::new(Code::Sampling, message).at(position);
-            let draw = borsh::from_slice(&bytes)
-                .ok()
-                .filter(|draw| self.sampler.is_well_formed(draw, self.verifier.layout.shape.tokens));
+            let step = sampler.step().map_err(unsupported)?;
+            let draw = borsh::from_slice(&bytes).ok().filter(|draw| step.is_well_formed(draw));
             let draw = draw.ok_or_else(|| fault("a token's candidates are not those that the sampler keeps"))?;
-            if self.sampler.pick(&draw, index as u32) != choice.tokens[index] {
+            if step.pick(&draw) != choice.tokens[index] {
                 return Err(fault("a token is not the one that the sampler draws"));
             }
+            sampler.advance(choice.tokens[index]).map_err(unsupported)?;
             self.verdict.passed(Check::Sampling, 1);
             if next_tail == Some(position) {
                 self.draws.insert(position, draw);
@@ -246,8 +266,14 @@ impl<R: Read> Audit<'_, R> {
         let Some(logits) = (Replay { model: &language.description, layout, cell, witness }).run(residual)? else {
             return Ok(());
         };
-        let share = replay::check_tail(logits, &self.draws[&position], &self.sampler, &self.tokens[..=position]);
-        let checked = self.verdict.bounded(Check::Tail, 1, share, Code::Tail, "a token's record of logits");
+        for &token in &self.tokens[self.extent.prompt + self.sampler.drawn()..position + 1] {
+            self.sampler.advance(token).map_err(unsupported)?;
+        }
+        let reported = self.logprobs.get(self.sampler.drawn());
+        let share =
+            replay::check_tail(logits, &self.sampler.step().map_err(unsupported)?, &self.draws[&position], reported);
+        let checked =
+            self.verdict.bounded(Check::Tail, 1, share, Code::Tail, "a token's candidates or log probability");
         checked.map_err(|fault| fault.in_layer(layout.shape.layers))
     }
 }

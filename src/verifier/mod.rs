@@ -75,6 +75,12 @@ impl Verifier {
         &self.language
     }
 
+    /// Expects a provider's own chat template in place of the model's. Read it first: a template can add anything to
+    /// a prompt.
+    pub fn pin_template(&mut self, source: &str) -> Result<()> {
+        self.language.pin_template(source)
+    }
+
     /// Completes an OpenAI-style request body with a fresh nonce and every setting that it leaves open.
     pub fn prepare(&self, route: Route, body: &[u8]) -> Result<Vec<u8>> {
         Request::prepare(route, body, self.description(), crate::random()?, spec::date_of(crate::now()))
@@ -88,41 +94,44 @@ impl Verifier {
         if crate::now() + MIN_WINDOW / 3 > receipt.open_until {
             return Err(Error::NotFound("the receipt's audit window has passed, or is about to".into()));
         }
-        let (seed, dice) = (crate::random()?, u32::from_le_bytes(crate::random()?.as_chunks().0[0]));
-        let choice = dice % receipt.choices.len() as u32;
-        let challenge =
-            Challenge { receipt: signed.id, choice, level, seed, products: matches!(self.basis, Basis::Key(_)) };
+        let products = matches!(self.basis, Basis::Key(_));
+        let challenge = Challenge { receipt: signed.id, level, seed: crate::random()?, products };
         self.plan(&signed, &challenge)?;
         let body = challenge.to_body(token);
         Ok((challenge, body))
     }
 
-    fn plan(&self, signed: &SignedReceipt, challenge: &Challenge) -> Result<Plan> {
+    fn plan(&self, signed: &SignedReceipt, challenge: &Challenge) -> Result<Vec<Plan>> {
         let receipt = &signed.receipt;
-        let choice = receipt.choices.get(challenge.choice as usize).filter(|_| challenge.receipt == signed.id);
-        let extent =
-            receipt.extent(choice.ok_or_else(|| Error::Invalid("the challenge is for another receipt".into()))?);
+        let extents = receipt.choices.iter().map(|choice| receipt.extent(choice));
+        require!(challenge.receipt == signed.id, "the challenge is for another receipt");
+        let fits = extents.clone().all(|extent| extent.positions() < self.layout.shape.context);
         require!(
-            extent.positions() < self.layout.shape.context,
-            "the receipt has more tokens than the model's context"
+            fits && extents.len() <= spec::OutputSpec::MAX_CHOICES,
+            "the receipt has more tokens or choices than any response"
         );
         require!(
             challenge.products || matches!(self.basis, Basis::Weights(_)),
             "this audit holds no products, so only a verifier with the model's weights can check it"
         );
-        let plan = Plan::new(challenge, &self.layout, extent)?;
-        if plan.cells() > receipt.budget {
-            let (asked, allowed) =
-                [plan.cells(), receipt.budget].map(|cells| cells / self.layout.segments() as u64).into();
+        let plans = Plan::for_choices(challenge, &self.layout, extents)?;
+        let cells = plans.iter().map(Plan::cells).sum();
+        if cells > receipt.budget {
+            let [asked, allowed] =
+                [cells, receipt.budget].map(|cells| cells / (self.layout.segments() * plans.len()) as u64);
             refuse!("a deep audit of {asked} positions: this provider opens at most {allowed}, so name a range");
         }
-        Ok(plan)
+        Ok(plans)
+    }
+
+    fn size_limit(&self, signed: &SignedReceipt, plans: &[Plan]) -> u64 {
+        plans.iter().zip(&signed.receipt.choices).map(|(plan, choice)| plan.size_limit(&self.layout, choice)).sum()
     }
 
     /// The most bytes that the opening for a challenge can have. It lies within a few percent of the true size.
     pub fn opening_limit(&self, exchange: &Exchange, challenge: &Challenge) -> Result<u64> {
         let (signed, _) = ticket_of(exchange)?;
-        Ok(self.plan(&signed, challenge)?.size_limit(&self.layout, &signed.receipt.choices[challenge.choice as usize]))
+        Ok(self.size_limit(&signed, &self.plan(&signed, challenge)?))
     }
 
     /// Checks a response against its receipt alone. At best that gives [`Outcome::Unaudited`].
@@ -144,8 +153,8 @@ impl Verifier {
         let mut verdict = Verdict::new(self.description());
         let audited = match self.check_receipt(exchange, &mut verdict)? {
             Ok(claim) => {
-                let plan = self.plan(&claim.signed, challenge)?;
-                self.audit(&claim, challenge, &plan, opening, &mut verdict, progress).map(Some)
+                let plans = self.plan(&claim.signed, challenge)?;
+                self.audit(&claim, challenge, &plans, opening, &mut verdict, progress).map(Some)
             }
             Err(fault) => Err(fault),
         };

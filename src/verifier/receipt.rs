@@ -2,15 +2,16 @@
 
 use super::Verifier;
 use super::verdict::{Check, Code, Fault, Verdict};
-use crate::spec::{self, Finish, Reply, Request};
-use crate::wire::{Choice, Exchange, Output, Plan, Receipt, Response, SignedReceipt, Specs, Usage};
+use crate::spec::{self, Finish, Job, Output, Reply, Request};
+use crate::wire::{self, Exchange, ModelSpec, Plan, Receipt, Response, SignedReceipt, Specs, Usage};
 use crate::{Error, Result};
 
 /// A receipt that has passed, with what the client derived from its own request.
 pub struct Claim {
     pub signed: SignedReceipt,
-    pub request: Request,
-    pub prompt: Vec<u32>,
+    pub job: Job,
+    /// The choices as they were received.
+    pub outputs: Vec<Output>,
 }
 
 /// Reads the response, its receipt and its specs.
@@ -40,14 +41,49 @@ fn read(exchange: &Exchange, verdict: &mut Verdict) -> Result<(Response, SignedR
     Ok((response, signed, specs))
 }
 
+/// Whether the provider worked from what the client derives from its own request.
+fn check_job(Claim { signed, job, .. }: &Claim, specs: &Specs, verdict: &mut Verdict) -> Result<(), Fault> {
+    let (claimed, own) = (signed.receipt.prompt_tokens as usize, job.prompt.len());
+    let is_own_prompt = claimed == own && signed.receipt.prompt == Receipt::prompt_digest(&job.prompt);
+    Fault::unless(
+        is_own_prompt,
+        Code::Prompt,
+        format_args!("the provider's prompt ({claimed} tokens) is not the request's ({own})"),
+    )?;
+    verdict.passed(Check::Prompt, own);
+
+    Fault::unless(
+        specs.decode == job.decode,
+        Code::DecodeSpec,
+        "the provider sampled with other settings, or another grammar, than the request's",
+    )?;
+    Fault::unless(
+        specs.output == job.output,
+        Code::OutputSpec,
+        "the provider used other limits, stop strings or reply settings than the request's",
+    )?;
+    Fault::unless(
+        specs.input == job.input,
+        Code::InputSpec,
+        "the receipt names another request, date or tokenising policy",
+    )
+}
+
 impl Verifier {
     /// The outer error is the client's own: its request is not one that could have been verified.
     pub(super) fn check_receipt(&self, exchange: &Exchange, verdict: &mut Verdict) -> Result<Result<Claim, Fault>> {
-        let request = match Request::parse(exchange.route, &exchange.request, self.description()) {
-            Err(error @ Error::Unsupported(_)) => return Ok(Err(Fault::new(Code::Feature, error))),
-            other => other?,
-        };
-        let (response, signed, specs) = match read(exchange, verdict) {
+        match self.try_receipt(exchange, verdict) {
+            Err(error @ Error::Unsupported(_)) => Ok(Err(Fault::new(Code::Feature, error))),
+            other => other,
+        }
+    }
+
+    fn try_receipt(&self, exchange: &Exchange, verdict: &mut Verdict) -> Result<Result<Claim, Fault>> {
+        let request = Request::parse(exchange.route, &exchange.request, self.description())?;
+        let read = read(exchange, verdict).and_then(|(response, signed, specs)| {
+            self.check_setting(&request, &signed.receipt, &specs, verdict).map(|()| (response, signed, specs))
+        });
+        let (response, signed, specs) = match read {
             Ok(parts) => parts,
             Err(fault) => return Ok(Err(fault)),
         };
@@ -56,27 +92,26 @@ impl Verifier {
             .map(|offset| spec::date_of(exchange.received_at.saturating_add(offset).saturating_sub(86_400)));
         let date =
             request.date.unwrap_or(if nearby.contains(&specs.input.date) { specs.input.date } else { nearby[1] });
-        let (prompt, input) = self.language.prompt(&request, date)?;
 
-        let claim = Claim { signed, request, prompt };
-        let checked = self
-            .check_specs(&claim, &specs, &input, verdict)
-            .and_then(|()| self.check_outputs(&claim, &response, verdict))
+        let claim = Claim { signed, job: self.language.resolve(&request, date)?, outputs: response.outputs };
+        let checked = check_job(&claim, &specs, verdict)
+            .and_then(|()| self.check_outputs(&claim, &response.usages, verdict))
             .and_then(|()| self.check_promise(&claim.signed.receipt, exchange.received_at));
         Ok(checked.map(|()| {
             verdict.passed(Check::Receipt, 1);
+            verdict.response = verdict.usage.map(|usage| wire::checked_fields(exchange.route, &claim.outputs, usage));
             claim
         }))
     }
 
-    fn check_specs(
+    /// Who answered what, with which model and template.
+    fn check_setting(
         &self,
-        claim: &Claim,
+        request: &Request,
+        receipt: &Receipt,
         specs: &Specs,
-        input: &spec::InputSpec,
         verdict: &mut Verdict,
     ) -> Result<(), Fault> {
-        let (receipt, request) = (&claim.signed.receipt, &claim.request);
         let is_pinned_signer = self.policy.signer.is_none_or(|signer| signer == receipt.signer);
         Fault::unless(
             is_pinned_signer,
@@ -93,46 +128,40 @@ impl Verifier {
         let message =
             format_args!("the provider claims the model {identity}, and the verifier is for {}", verdict.model);
         Fault::unless(specs.model.identity == self.description().identity, Code::Model, message)?;
-        let profile = self.layout.profile.name();
-        let message = format_args!(
-            "the provider's numerics profile is {:?}, and only {profile:?} is accepted",
-            specs.model.profile
-        );
-        Fault::unless(specs.model.profile == profile, Code::Profile, message)?;
-        verdict.profile = Some(profile);
-
-        let is_own_prompt = receipt.prompt_tokens as usize == claim.prompt.len()
-            && receipt.prompt == Receipt::prompt_digest(&claim.prompt);
-        let message = format_args!(
-            "the provider's prompt ({} tokens) is not the request's ({})",
-            receipt.prompt_tokens,
-            claim.prompt.len()
-        );
-        Fault::unless(is_own_prompt, Code::Prompt, message)?;
-        verdict.passed(Check::Prompt, claim.prompt.len());
-
+        let (claimed, expected) = (&specs.model, ModelSpec::new(self.description(), self.layout.profile));
         Fault::unless(
-            specs.input == *input,
-            Code::InputSpec,
-            "the receipt names other messages, another template or another date",
+            claimed.profile == expected.profile && claimed.kv_type == expected.kv_type,
+            Code::Profile,
+            format_args!(
+                "the provider's numerics profile is {:?} with a KV cache in {:?}; only {:?} with {:?} is accepted",
+                claimed.profile, claimed.kv_type, expected.profile, expected.kv_type
+            ),
         )?;
         Fault::unless(
-            specs.decode == request.decode,
-            Code::DecodeSpec,
-            "the provider sampled with other settings than the request's",
+            *claimed == expected,
+            Code::Model,
+            "the provider claims an adapter, or other constants than the model's",
         )?;
-        Fault::unless(
-            specs.output == request.output,
-            Code::OutputSpec,
-            "the provider used other limits or stop strings than the request's",
-        )
+        verdict.profile = Some(self.layout.profile.name());
+
+        match specs.input.template == self.language.template_digest(request) {
+            true => Ok(()),
+            false if self.language.is_pinned() => {
+                Err(Fault::new(Code::InputSpec, "the provider's chat template is not the one that is pinned"))
+            }
+            false => Err(Fault::new(
+                Code::Template,
+                "the provider uses a chat template of its own; get it, read it, and pin it with --chat-template",
+            )),
+        }
     }
 
-    /// What a choice's tokens must have been sent as.
-    fn replay_output(&self, claim: &Claim, choice: &Choice) -> Result<Output, Fault> {
-        let shape = &self.layout.shape;
+    /// Checks that a choice was sent as its tokens spell it.
+    fn check_output(&self, claim: &Claim, index: usize) -> Result<(), Fault> {
+        let (choice, received, shape) =
+            (&claim.signed.receipt.choices[index], &claim.outputs[index], &self.layout.shape);
         let context = shape.context.min(claim.signed.receipt.context as usize);
-        let mut reply = Reply::new(&claim.request.output, context.saturating_sub(claim.prompt.len()));
+        let mut reply = Reply::new(&claim.job, index as u32, context);
         for &token in &choice.tokens {
             Fault::unless(reply.finish().is_none(), Code::Output, "the receipt has tokens after the reply's end")?;
             Fault::unless(
@@ -144,6 +173,21 @@ impl Verifier {
         }
         let finish =
             reply.finish().ok_or_else(|| Fault::new(Code::Output, "the reply stops before anything ended it"))?;
+
+        // The numbers are the provider's, bound by the digest here and held to the replay in each opened tail.
+        let logprobs_fit = claim.job.output.logprobs.map_or(received.logprobs.is_empty(), |count| {
+            let mut entries = received.logprobs.iter().zip(&choice.tokens);
+            received.logprobs.len() == choice.tokens.len()
+                && entries.all(|(entry, &token)| entry.is_well_formed(token, count as usize, &self.language.tokenizer))
+        });
+        Fault::unless(logprobs_fit, Code::Output, "the log probabilities are not those of the reply's tokens")?;
+        let output = Output { logprobs: received.logprobs.clone(), ..reply.take() };
+        Fault::unless(output == *received, Code::Output, "the reply is not what its tokens spell")?;
+        Fault::unless(
+            output.digest() == choice.output,
+            Code::Output,
+            "the reply is not the one that the provider signed",
+        )?;
         Fault::unless(
             finish != Finish::Context || context >= shape.context.min(self.policy.min_context as usize),
             Code::Context,
@@ -152,36 +196,25 @@ impl Verifier {
                  accept that context with --min-context",
                 choice.tokens.len()
             ),
-        )?;
-        Ok(Output { content: reply.text().into(), finish_reason: Some(finish.reason().into()) })
+        )
     }
 
-    fn check_outputs(&self, claim: &Claim, response: &Response, verdict: &mut Verdict) -> Result<(), Fault> {
-        let choices = &claim.signed.receipt.choices;
+    fn check_outputs(&self, claim: &Claim, usages: &[Usage], verdict: &mut Verdict) -> Result<(), Fault> {
+        let (choices, count) = (&claim.signed.receipt.choices, claim.job.output.choices as usize);
         Fault::unless(
-            choices.len() == 1 && response.outputs.len() == 1,
+            choices.len() == count && claim.outputs.len() == count,
             Code::Output,
             "the number of choices is not the request's",
         )?;
-        for (choice, received) in choices.iter().zip(&response.outputs) {
-            let output = self.replay_output(claim, choice)?;
-            Fault::unless(
-                output == *received && output.digest() == choice.output,
-                Code::Output,
-                "the reply is not what its tokens spell",
-            )?;
-        }
+        (0..count)
+            .try_for_each(|index| self.check_output(claim, index).inspect_err(|_| verdict.choice = Some(index)))?;
 
-        let usage = Usage::new(claim.prompt.len(), choices.iter().map(|choice| choice.tokens.len()).sum());
+        let usage = Usage::new(claim.job.prompt.len(), choices.iter().map(|choice| choice.tokens.len()).sum());
         let message = format_args!(
             "the usage is not {} prompt and {} completion tokens",
             usage.prompt_tokens, usage.completion_tokens
         );
-        Fault::unless(
-            !response.usages.is_empty() && response.usages.iter().all(|stated| *stated == usage),
-            Code::Usage,
-            message,
-        )?;
+        Fault::unless(!usages.is_empty() && usages.iter().all(|stated| *stated == usage), Code::Usage, message)?;
         verdict.passed(Check::Output, usage.completion_tokens);
         verdict.usage = Some(usage);
         Ok(())
@@ -196,7 +229,7 @@ impl Verifier {
             format_args!("the receipt stays open for {window} s, and {least} s are required"),
         )?;
         Fault::unless(
-            receipt.budget >= Plan::full_cells(&self.layout),
+            receipt.budget >= Plan::full_cells(&self.layout) * receipt.choices.len() as u64,
             Code::Budget,
             "the receipt does not allow a full audit",
         )?;

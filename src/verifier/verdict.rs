@@ -29,6 +29,7 @@ pub enum Code {
     NoReceipt,
     Feature,
     Profile,
+    Template,
     Clock,
     Context,
     // Rejected on the receipt:
@@ -134,9 +135,13 @@ pub struct Verdict {
     pub code: Code,
     /// The reason in words.
     pub message: String,
-    /// The reply as it was received. Only the outcome says whether to believe it.
+    /// The content of the first choice as it was received. Only the outcome says whether to believe it.
     pub text: String,
-    /// Where the audit failed.
+    /// The fields of the response that were checked, and no others, unless it is rejected or unsupported.
+    pub response: Option<serde_json::Value>,
+    /// In which choice the audit failed.
+    pub choice: Option<usize>,
+    /// At which position.
     pub position: Option<usize>,
     /// In which layer. The LM head counts as the one after the last.
     pub layer: Option<usize>,
@@ -207,6 +212,8 @@ impl Verdict {
             code: Code::Ok,
             message: "the receipt matches the request and the reply; nothing was opened".into(),
             text: String::new(),
+            response: None,
+            choice: None,
             position: None,
             layer: None,
             evidence: false,
@@ -265,12 +272,12 @@ impl Verdict {
             },
             Err(Fault { code, message, position, layer }) => {
                 let verdict = match code {
-                    Code::NoReceipt | Code::Feature | Code::Profile | Code::Clock | Code::Context => {
+                    Code::NoReceipt | Code::Feature | Code::Profile | Code::Template | Code::Clock | Code::Context => {
                         Outcome::Unsupported
                     }
                     _ => Outcome::Rejected,
                 };
-                Self { verdict, code, message, position, layer, ..self }
+                Self { verdict, code, message, position, layer, response: None, ..self }
             }
         }
     }

@@ -42,9 +42,7 @@ impl Level {
 pub struct Challenge {
     /// The id of the receipt.
     pub receipt: Digest,
-    /// Which of its choices.
-    pub choice: u32,
-    /// How much.
+    /// How much of each choice.
     pub level: Level,
     /// The client's randomness, drawn after it got the receipt.
     pub seed: [u8; 32],

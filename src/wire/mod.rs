@@ -7,6 +7,7 @@ pub mod envelope;
 mod frames;
 mod plan;
 mod receipt;
+mod received;
 mod response;
 
 pub use bundle::{Bundle, BundleWriter, Exchange};
@@ -14,7 +15,8 @@ pub use challenge::{Challenge, Level};
 pub use frames::{FrameError, FrameReader, FrameWriter};
 pub use plan::{Extent, Part, Plan};
 pub use receipt::{Choice, ModelSpec, Receipt, SignedReceipt, Specs};
-pub use response::{Output, Response, ResponseReader, ResponseWriter, Ticket, Usage};
+pub use received::{Response, ResponseReader};
+pub use response::{ResponseWriter, Ticket, Usage, checked_fields};
 
 /// Serde's view of bytes as Base64.
 mod base64_bytes {

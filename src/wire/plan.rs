@@ -61,7 +61,7 @@ pub enum Part {
     },
 }
 
-/// All that an opening holds, in order.
+/// All that an opening holds of one choice, in order.
 pub struct Plan {
     /// The size of the trace.
     pub extent: Extent,
@@ -80,14 +80,24 @@ impl Dice {
 }
 
 impl Plan {
-    /// The most cells that a full audit opens.
+    /// The most cells that a full audit opens of a choice.
     pub fn full_cells(layout: &Layout) -> u64 {
         2 * layout.segments() as u64 + 1
     }
 
-    /// Expands a challenge.
-    pub fn new(challenge: &Challenge, layout: &Layout, extent: Extent) -> Result<Self> {
+    /// Expands a challenge: a plan for each choice.
+    pub fn for_choices(
+        challenge: &Challenge,
+        layout: &Layout,
+        extents: impl Iterator<Item = Extent>,
+    ) -> Result<Vec<Self>> {
         let mut dice = Dice(Domain::CHALLENGE.hasher().update(&challenge.seed).finalize_xof());
+        let plans: Vec<_> = extents.map(|extent| Self::new(challenge, layout, extent, &mut dice)).collect();
+        require!(plans.iter().any(|plan| !plan.parts.is_empty()), "the audit names none of the response's positions");
+        Ok(plans)
+    }
+
+    fn new(challenge: &Challenge, layout: &Layout, extent: Extent, dice: &mut Dice) -> Self {
         let through = dice.pick(extent.producing());
         let mut parts = Vec::new();
         for segment in 0..layout.segments() {
@@ -107,9 +117,7 @@ impl Plan {
             positions.extend((challenge.level == Level::Full).then_some(through));
             positions.sort_unstable();
             positions.dedup();
-            require!(!positions.is_empty(), "the audit names none of the response's {} positions", extent.positions());
-
-            let pages = positions[positions.len() - 1] / PAGE_POSITIONS + 1;
+            let Some(pages) = positions.last().map(|last| last / PAGE_POSITIONS + 1) else { continue };
             for layer in layout.layers_of(segment) {
                 let mut heads = 0..layout.shape.kv_heads;
                 if challenge.level == Level::Routine {
@@ -120,7 +128,7 @@ impl Plan {
             }
             parts.extend(positions.into_iter().map(|position| Part::Cell { segment, position }));
         }
-        Ok(Self { extent, parts })
+        Self { extent, parts }
     }
 
     /// How many cells it opens.

@@ -4,22 +4,52 @@ use super::Extent;
 use super::envelope::Kind;
 use crate::error::require;
 use crate::hash::{Digest, Domain};
+use crate::model::Description;
+use crate::replay::Profile;
 use crate::spec::{DecodeSpec, InputSpec, OutputSpec};
 use crate::{Error, Result};
 use borsh::{BorshDeserialize, BorshSerialize};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use zerocopy::IntoBytes;
 
 /// What was run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelSpec {
-    /// `R_W`, which covers the weights, their quantisation, RoPE and epsilon.
+    /// `R_W`. It covers the next three, which are spelled out for readers.
     #[serde(with = "hex")]
     pub identity: Digest,
-    /// The numerics profile, which includes the KV type.
+    /// How many matrices have each weight type.
+    pub quantisation: BTreeMap<String, u32>,
+    /// The RoPE base.
+    pub rope_base: f32,
+    /// The RMS norm epsilon.
+    pub epsilon: f32,
+    /// The type of the KV cache.
+    pub kv_type: String,
+    /// The numerics profile.
     pub profile: String,
+    /// The adapters that were applied. None is supported.
+    pub adapters: Vec<String>,
+}
+
+impl ModelSpec {
+    /// A model, run as it is under a profile.
+    pub fn new(model: &Description, profile: Profile) -> Self {
+        let mut quantisation = BTreeMap::new();
+        model.matrices.iter().for_each(|matrix| *quantisation.entry(format!("{:?}", matrix.kind)).or_default() += 1);
+        Self {
+            identity: model.identity,
+            quantisation,
+            rope_base: model.shape.rope_base,
+            epsilon: model.shape.epsilon,
+            kv_type: "f16".into(),
+            profile: profile.name().into(),
+            adapters: Vec::new(),
+        }
+    }
 }
 
 /// The four specs.

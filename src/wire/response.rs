@@ -1,28 +1,9 @@
-//! The OpenAI-style body that carries a reply and its receipt, whole or as server-sent events.
+//! Writes the OpenAI-style body that carries replies and their receipt, whole or as server-sent events.
 
 use super::base64_bytes;
-use crate::error::require;
-use crate::hash::{Digest, Domain};
-use crate::spec::Route;
-use crate::{Error, Result};
+use crate::spec::{Output, Route};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-
-/// One choice, as the client gets it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Output {
-    /// The text.
-    pub content: String,
-    /// Why it ended.
-    pub finish_reason: Option<String>,
-}
-
-impl Output {
-    /// What the receipt holds of it.
-    pub fn digest(&self) -> Digest {
-        Domain::OUTPUT.hash(&serde_json::to_vec(self).expect("strings always encode"))
-    }
-}
 
 /// The token counts that are billed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,13 +32,49 @@ pub struct Ticket {
     pub token: [u8; 32],
 }
 
+/// A choice, or with `key` "delta" a chunk of one.
+fn choice(route: Route, key: &str, index: usize, output: &Output, with_role: bool) -> Value {
+    let logprobs = (!output.logprobs.is_empty()).then(|| json!({"content": output.logprobs}));
+    let mut choice = json!({"index": index, "finish_reason": output.finish_reason, "logprobs": logprobs});
+    if route == Route::Completion {
+        choice["text"] = json!(output.content);
+        return choice;
+    }
+    let calls = output.tool_calls.iter().enumerate().map(|(index, call)| {
+        let mut call =
+            json!({"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+        if key == "delta" {
+            call["index"] = index.into();
+        }
+        call
+    });
+    let fields = [
+        with_role.then(|| ("role", "assistant".into())),
+        Some((
+            "content",
+            json!((output.tool_calls.is_empty() || !output.content.is_empty()).then_some(&output.content)),
+        )),
+        (!output.reasoning.is_empty()).then(|| ("reasoning_content", json!(output.reasoning))),
+        (!output.tool_calls.is_empty()).then(|| ("tool_calls", calls.collect())),
+    ];
+    choice[key] = fields.into_iter().flatten().collect();
+    choice
+}
+
+/// The fields of a whole response that a verifier checks.
+pub fn checked_fields<'a>(route: Route, outputs: impl IntoIterator<Item = &'a Output>, usage: Usage) -> Value {
+    let choices = outputs.into_iter().enumerate().map(|(index, output)| choice(route, "message", index, output, true));
+    json!({"choices": Value::from_iter(choices), "usage": usage})
+}
+
 /// Writes a response.
 pub struct ResponseWriter {
     route: Route,
     stream: bool,
     /// The fields that every chunk repeats.
-    common: Value,
-    started: bool,
+    common: Map<String, Value>,
+    /// The choices that have had a chunk.
+    started: Vec<usize>,
 }
 
 impl ResponseWriter {
@@ -68,169 +85,59 @@ impl ResponseWriter {
             (Route::Chat, true) => "chat.completion.chunk",
             (Route::Completion, _) => "text_completion",
         };
-        let common = json!({"id": format!("chatcmpl-{}", hex::encode(id)), "object": object, "created": created, "model": model});
-        Self { route, stream, common, started: false }
-    }
-
-    fn body(&mut self, content: &str, finish_reason: Option<&str>) -> Value {
-        let mut choice = json!({"index": 0, "finish_reason": finish_reason, "logprobs": null});
-        match (self.route, self.stream, std::mem::replace(&mut self.started, true)) {
-            (Route::Completion, ..) => choice["text"] = content.into(),
-            (Route::Chat, false, _) => choice["message"] = json!({"role": "assistant", "content": content}),
-            (Route::Chat, true, false) => choice["delta"] = json!({"role": "assistant", "content": content}),
-            (Route::Chat, true, true) => choice["delta"] = json!({"content": content}),
+        let common = [
+            ("id", json!(format!("chatcmpl-{}", hex::encode(id)))),
+            ("object", object.into()),
+            ("created", created.into()),
+            ("model", model.into()),
+        ];
+        Self {
+            route,
+            stream,
+            common: common.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+            started: Vec::new(),
         }
-        let mut body = self.common.clone();
-        body["choices"] = json!([choice]);
-        body
     }
 
-    /// What to send for new text: nothing, unless the response is streamed.
-    pub fn chunk(&mut self, text: &str) -> String {
-        if self.stream && !text.is_empty() { format!("data: {}\n\n", self.body(text, None)) } else { String::new() }
+    fn delta(&mut self, index: usize, added: &Output) -> Value {
+        let is_first = !self.started.contains(&index);
+        self.started.extend(is_first.then_some(index));
+        json!({"choices": [choice(self.route, "delta", index, added, is_first)]})
     }
 
-    /// The rest of the response. `extra` holds top-level fields of the engine's own, which cannot replace any other.
-    pub fn end(&mut self, output: &Output, usage: Usage, ticket: &Ticket, extra: Map<String, Value>) -> String {
-        let mut body = self.body(if self.stream { "" } else { &output.content }, output.finish_reason.as_deref());
-        body["usage"] = json!(usage);
-        body["commitllm"] = json!(ticket);
-        for (name, value) in extra {
+    /// A body with the common fields and `extra`, neither of which can replace one of its own.
+    fn completed(&self, mut body: Value, extra: Map<String, Value>) -> Value {
+        for (name, value) in self.common.clone().into_iter().chain(extra) {
             if body.get(&name).is_none() {
                 body[name] = value;
             }
         }
+        body
+    }
+
+    /// What to send for an addition to a choice: nothing, unless the response is streamed.
+    pub fn chunk(&mut self, index: usize, added: &Output) -> String {
+        if !self.stream || *added == Output::default() {
+            return String::new();
+        }
+        let delta = self.delta(index, added);
+        format!("data: {}\n\n", self.completed(delta, Map::new()))
+    }
+
+    /// The rest of the response, once choice `last` has ended after all others. `extra` holds top-level fields of the
+    /// engine's own.
+    pub fn end(
+        &mut self,
+        outputs: &[Output],
+        last: usize,
+        usage: Usage,
+        ticket: &Ticket,
+        extra: Map<String, Value>,
+    ) -> String {
+        let ending = Output { finish_reason: outputs[last].finish_reason.clone(), ..Output::default() };
+        let mut body = if self.stream { self.delta(last, &ending) } else { checked_fields(self.route, outputs, usage) };
+        (body["usage"], body["commitllm"]) = (json!(usage), json!(ticket));
+        let body = self.completed(body, extra);
         if self.stream { format!("data: {body}\n\ndata: [DONE]\n\n") } else { body.to_string() }
-    }
-}
-
-/// A response as the client received it.
-#[derive(Default)]
-pub struct Response {
-    /// The choices.
-    pub outputs: Vec<Output>,
-    /// Every statement of usage that it made.
-    pub usages: Vec<Usage>,
-    /// Its receipt.
-    pub ticket: Option<Ticket>,
-    /// The provider's message, if it reported an error.
-    pub error: Option<String>,
-}
-
-#[derive(Deserialize)]
-struct Body {
-    #[serde(default)]
-    choices: Vec<BodyChoice>,
-    usage: Option<Usage>,
-    commitllm: Option<Ticket>,
-    error: Option<Value>,
-}
-
-/// An application could act on any field of a choice, so one that is not checked here makes it malformed.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct BodyChoice {
-    index: usize,
-    finish_reason: Option<String>,
-    text: Option<String>,
-    message: Option<Message>,
-    delta: Option<Message>,
-    #[serde(rename = "logprobs")]
-    _logprobs: Option<()>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Message {
-    role: Option<String>,
-    content: Option<String>,
-}
-
-/// Reads a response, whole or line by line.
-pub struct ResponseReader {
-    route: Route,
-    response: Response,
-    /// The data of the event that is being read.
-    event: Vec<u8>,
-    done: bool,
-}
-
-impl ResponseReader {
-    /// The largest response.
-    pub const LIMIT: usize = 1 << 28;
-
-    /// Starts on a stream.
-    pub fn new(route: Route) -> Self {
-        Self { route, response: Response::default(), event: Vec::new(), done: false }
-    }
-
-    /// Reads a complete body, streamed or not.
-    pub fn read(route: Route, body: &[u8]) -> Result<Response> {
-        require!(body.len() <= Self::LIMIT, "the response has more than {} bytes", Self::LIMIT);
-        let mut reader = Self::new(route);
-        if body.trim_ascii_start().starts_with(b"{") {
-            reader.absorb(body, false)?;
-        } else {
-            body.split(|&byte| byte == b'\n').chain([&b""[..]]).try_for_each(|line| reader.line(line).map(drop))?;
-        }
-        Ok(reader.response)
-    }
-
-    /// Takes one line of a stream without its line feed, and returns the text that it completes.
-    pub fn line(&mut self, line: &[u8]) -> Result<String> {
-        let line = line.strip_suffix(b"\r").unwrap_or(line);
-        // Other readers would see a line break there, and so perhaps an event that is not checked here.
-        require!(
-            !line.contains(&b'\r') && !line.starts_with("\u{feff}".as_bytes()),
-            "the stream has a stray control character"
-        );
-        if let Some(data) = line.strip_prefix(b"data:") {
-            self.event.extend(data.iter().chain(b"\n"));
-        } else if line.is_empty() && !self.event.is_empty() {
-            let event = std::mem::take(&mut self.event);
-            require!(!self.done, "the stream goes on after its end");
-            self.done = event.trim_ascii() == b"[DONE]";
-            if !self.done {
-                return self.absorb(&event, true);
-            }
-        }
-        Ok(String::new())
-    }
-
-    fn absorb(&mut self, json: &[u8], streamed: bool) -> Result<String> {
-        let body: Body = serde_json::from_slice(json)
-            .map_err(|error| Error::Invalid(format!("the response is malformed: {error}")))?;
-        let response = &mut self.response;
-        require!(response.ticket.is_none(), "the stream goes on after its receipt");
-        response.ticket = body.commitllm;
-        response.usages.extend(body.usage);
-        if let Some(error) = body.error {
-            response.error = Some(error["message"].as_str().map_or_else(|| error.to_string(), String::from));
-        }
-
-        let mut added = String::new();
-        for choice in body.choices {
-            let text = match (self.route, streamed, choice.text, choice.message, choice.delta) {
-                (Route::Completion, _, text, None, None) => text,
-                (Route::Chat, false, None, Some(message), None) | (Route::Chat, true, None, None, Some(message)) => {
-                    require!(
-                        message.role.is_none_or(|role| role == "assistant"),
-                        "the reply's role is not `assistant`"
-                    );
-                    message.content
-                }
-                _ => return Err(Error::Invalid("a choice of the response does not fit the request".into())),
-            };
-            if choice.index == response.outputs.len() {
-                response.outputs.push(Output::default());
-            }
-            let output = response.outputs.get_mut(choice.index).filter(|output| output.finish_reason.is_none());
-            let output = output.ok_or_else(|| Error::Invalid("the response's choices are out of order".into()))?;
-            require!(streamed || choice.finish_reason.is_some(), "a choice has no `finish_reason`");
-            output.finish_reason = choice.finish_reason;
-            output.content.extend(text.as_deref());
-            added.extend(text);
-        }
-        Ok(added)
     }
 }

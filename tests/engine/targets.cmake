@@ -7,4 +7,7 @@ target_link_options(cheating-server PRIVATE LINKER:--wrap=llama_model_load_from_
 add_executable(abi-check EXCLUDE_FROM_ALL ${CMAKE_CURRENT_LIST_DIR}/abi-check.cpp)
 target_link_libraries(abi-check PRIVATE llama)
 
-set_target_properties(cheating-server abi-check PROPERTIES CXX_STANDARD 17 RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+add_executable(text-oracle EXCLUDE_FROM_ALL ${CMAKE_CURRENT_LIST_DIR}/text-oracle.cpp)
+target_link_libraries(text-oracle PRIVATE llama)
+
+set_target_properties(cheating-server abi-check text-oracle PROPERTIES CXX_STANDARD 17 RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)

@@ -1,7 +1,6 @@
 //! The C ABI, from C++ and without the server. `tests/engine/abi-check.cpp` holds the checks.
 
 use crate::support::*;
-use serde_json::Value;
 use std::process::Command;
 
 #[test]
@@ -9,10 +8,7 @@ fn the_protocol_runs_through_the_header_and_tracing_leaves_logits_unchanged() {
     let folder = scratch();
     let mut signers = Vec::new();
     for model in [smollm2("f16"), smollm2("q8_0"), smollm2("q4_k_m"), synthetic("mixed")] {
-        let output = Command::new(built("test-bin/abi-check")).arg(&model).arg(folder.path()).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        let verdicts: Vec<Value> =
-            serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect();
+        let verdicts = json_lines(Command::new(built("test-bin/abi-check")).arg(&model).arg(folder.path()));
         assert_eq!(verdicts.iter().filter(|verdict| verdict["verdict"] == "verified").count(), 8);
         signers.extend(verdicts.into_iter().map(|verdict| verdict["signer"].clone()));
     }

@@ -145,6 +145,7 @@ fn every_sampler_setting_streamed_or_not() {
         json!({"top_k": 0, "top_p": 1, "min_p": 0.001}),
         json!({"top_k": 0, "top_p": 1, "min_p": 0, "temperature": 2}),
         json!({"top_p": 0, "seed": 7}),
+        json!({"typical_p": 0.6, "top_k": 0}),
         json!({"repeat_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": -0.2, "logit_bias": {"260": 2.5, "28": -100}}),
     ];
     for (index, settings) in settings.into_iter().enumerate() {

@@ -14,17 +14,19 @@ fn cached(exchange: &Exchange) -> u64 {
 
 #[test]
 fn a_request_without_a_nonce_is_served_as_before() {
-    let (traced, plain) = (
-        Server::traced(&smollm2("q8_0"), &[]),
-        Server::start(Command::new(built("bin/llama-server")), &smollm2("q8_0"), &[], false).unwrap(),
-    );
-    let body = chat(
-        "What is \"commitllm\"?",
-        json!({"max_tokens": 20, "seed": 5, "logprobs": true, "metadata": {"commitllm": 1}}),
-    );
-    let [with, without] = [&traced, &plain].map(|server| server.post_json(path_of(Route::Chat), &body).1);
-    assert!(with["commitllm"].is_null() && with["choices"][0]["message"]["content"].is_string());
-    assert_eq!(with["choices"], without["choices"]);
+    let (traced, stock) = (Server::traced(&smollm2("q8_0"), &[]), Server::stock(&smollm2("q8_0"), &[]));
+    let common = json!({"max_tokens": 20, "seed": 5, "metadata": {"commitllm": 1}});
+    for (path, body) in [
+        ("/v1/chat/completions", chat("What is \"commitllm\"?", json!({"logprobs": true, "commitllm": null}))),
+        ("/v1/chat/completions", chat("Tell a story.", json!({"n": 2, "mirostat": 2}))),
+        ("/v1/completions", json!({"prompt": prose(600, 1), "grammar": "root ::= [a-z ]+"})),
+    ] {
+        let [with, without] =
+            [&traced, &stock].map(|server| server.post_json(path, &merged(body.clone(), common.clone())).1);
+        assert!(with["commitllm"].is_null() && with["choices"].is_array());
+        assert_eq!([&with["choices"], &with["usage"]], [&without["choices"], &without["usage"]]);
+    }
+    let plain = Server::start(Command::new(built("bin/llama-server")), &smollm2("q8_0"), &[], false).unwrap();
     assert_eq!(plain.post(OPEN, b"{}").0, 501);
 }
 
@@ -61,6 +63,14 @@ fn a_bad_or_unsupported_request_is_refused_by_name() {
         (json!({"logit_bias": {"99999": 1}}), "`logit_bias` is 99999"),
         (json!({"messages": []}), "`messages`"),
         (json!({"messages": [{"role": "user", "content": prose(600, 1)}]}), "the server's context holds 512"),
+        (json!({"tools": tools(false)}), "not supported: `tools` with this chat template"),
+        (json!({"tool_choice": "required"}), "`tool_choice` needs `tools`"),
+        (
+            json!({"ignore_eos": true, "response_format": {"type": "json_object"}}),
+            "`ignore_eos` together with a grammar",
+        ),
+        (json!({"messages": [{"role": "user", "content": "a".repeat(1 << 20)}]}), "more than the model's context"),
+        (json!({"json_schema": {"const": "a".repeat(1 << 18)}}), "schemas have more than"),
         (json!({"mirostat": 2}), "not supported: the request field `mirostat`"),
         (json!({"dry_multiplier": 0.8}), "`dry_multiplier`"),
         (json!({"xtc_probability": 0.5}), "`xtc_probability`"),
@@ -72,6 +82,48 @@ fn a_bad_or_unsupported_request_is_refused_by_name() {
             &merged(chat("Hi", json!({"commitllm": {"nonce": "00".repeat(32)}})), settings),
         );
         assert!(status == 400 && body["error"]["message"].as_str().unwrap().contains(cause), "{status} {body}");
+    }
+}
+
+#[test]
+fn the_other_routes_that_generate_refuse_a_nonce() {
+    let server = Server::traced(&smollm2("q8_0"), &[]);
+    let body =
+        chat("Hi", json!({"prompt": "Hi", "input": "Hi", "max_tokens": 2, "commitllm": {"nonce": "00".repeat(32)}}));
+    for path in ["/completion", "/completions", "/v1/responses", "/responses", "/v1/messages", "/infill"] {
+        let (status, error) = server.post_json(path, &body);
+        assert!(
+            status == 400 && error.to_string().contains(&format!("receipts on the route {path}")),
+            "{path}: {error}"
+        );
+    }
+}
+
+#[test]
+fn the_same_prompt_many_times_at_once_and_with_a_draft_model() {
+    let (verifier, draft) = (verifier(&smollm2("q8_0")), smollm2("q4_k_m"));
+    let server = Server::traced(
+        &smollm2("q8_0"),
+        &[
+            "--parallel",
+            "8",
+            "--ctx-size",
+            "4096",
+            "--spec-type",
+            "draft-simple",
+            "--model-draft",
+            draft.to_str().unwrap(),
+        ],
+    );
+    let body = chat(&prose(120, 8), json!({"temperature": 0, "max_tokens": 12}));
+    for _ in 0..3 {
+        let exchanges = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                assert!(server.post_json(path_of(Route::Chat), &body).1["timings"]["draft_n"].as_u64() > Some(0))
+            });
+            [(); 8].map(|()| scope.spawn(|| server.ask(&verifier, &body))).map(|thread| thread.join().unwrap())
+        });
+        exchanges.iter().for_each(|exchange| _ = server.assert_verifies(&verifier, exchange, Level::Full));
     }
 }
 

@@ -6,7 +6,7 @@ use commitllm::math::grid::{GridInput, Operand};
 use commitllm::math::{Isa, float};
 use commitllm::model::Model;
 use commitllm::replay::{Layout, Profile, Rounding, record};
-use commitllm::spec::{Request, Route, Sampler};
+use commitllm::spec::{Language, Request, Route, Sampler};
 use commitllm::verifier::{Key, Outcome, Verifier};
 use commitllm::wire::Level;
 use serde_json::json;
@@ -122,22 +122,26 @@ fn capture() {
 #[test]
 fn draws() {
     let (model, mut random) = (Model::open(&synthetic("mixed"), &quiet).unwrap(), Random(9));
+    let language = Language::new(model.description().clone());
     // Coarse, so that many tie.
     let logits: Vec<_> = (0..32_000).map(|_| random.below(2000) as f32 / 64.0 - 20.0).collect();
     let mut order = Vec::from_iter(0..32_000_u32);
     order.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
     for top_k in [1, 40, 5000, 0] {
         let body = json!({"prompt": "a", "top_k": top_k, "commitllm": {"nonce": "00".repeat(32)}}).to_string();
-        let sampler = Sampler::new(
-            &Request::parse(Route::Completion, body.as_bytes(), model.description()).unwrap(),
-            model.description(),
-            0,
-        )
-        .unwrap();
-        let draw = same_on_each(|| sampler.record(&mut logits.clone(), &[]).unwrap());
-        assert!(sampler.is_well_formed(&draw, 32_000) && (top_k == 0 || draw.candidates.len() == top_k));
+        let job = language
+            .resolve(
+                &Request::parse(Route::Completion, body.as_bytes(), model.description()).unwrap(),
+                jiff::civil::Date::ZERO,
+            )
+            .unwrap();
+        let mut sampler = Sampler::new(&job, model.description(), 0);
+        let step = sampler.step().unwrap();
+        let draw = same_on_each(|| step.record(&mut logits.clone()).unwrap());
+        assert!(step.is_well_formed(&draw) && (top_k == 0 || draw.candidates.len() == top_k));
         assert!(draw.candidates.iter().zip(&order).all(|(candidate, &token)| candidate.token == token));
-        assert!((draw.log_total - logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln()).abs() < 1e-9);
+        let total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        assert!(draw.log_total.map_or(top_k > 0, |recorded| (recorded - total).abs() < 1e-9));
     }
 }
 

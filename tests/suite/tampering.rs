@@ -3,10 +3,10 @@
 use crate::support::*;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use commitllm::model::Model;
-use commitllm::spec::Route;
-use commitllm::verifier::{Code, Outcome, Verifier};
+use commitllm::spec::{Request, Route};
+use commitllm::verifier::{Code, Outcome, Verdict, Verifier};
 use commitllm::wire::envelope::Kind;
-use commitllm::wire::{Challenge, Exchange, FrameWriter, Level, Receipt, SignedReceipt};
+use commitllm::wire::{Challenge, Exchange, FrameWriter, Level, Receipt, SignedReceipt, Specs};
 use ed25519_dalek::SigningKey;
 use serde_json::{Value, json};
 
@@ -49,6 +49,28 @@ impl Forger {
         }
         writer.sign(&self.key);
         writer.bytes
+    }
+
+    /// Claims in a receipt the specs that the client's request has.
+    pub fn with_specs_of_request(&self, exchange: &Exchange) -> Exchange {
+        let request = Request::parse(exchange.route, &exchange.request, self.verifier.description()).unwrap();
+        let job = self.verifier.language().resolve(&request, request.date.unwrap()).unwrap();
+        self.receipt(exchange, |receipt| {
+            let specs = Specs {
+                input: job.input,
+                decode: job.decode,
+                output: job.output,
+                ..serde_json::from_str(&receipt.specs).unwrap()
+            };
+            receipt.specs = serde_json::to_string(&specs).unwrap();
+        })
+    }
+
+    /// Answers the audit of a forged receipt with the trace of the one that it was made from.
+    pub fn audit_as(&self, served: &Exchange, forged: &Exchange, level: Level) -> Verdict {
+        let (challenge, opening) = self.server.open(&self.verifier, served, level);
+        let challenge = Challenge { receipt: self.verifier.challenge(forged, level).unwrap().0.receipt, ..challenge };
+        self.verifier.verify(forged, &challenge, &self.opening(&challenge, &frames_of(&opening))[..], &quiet).unwrap()
     }
 
     #[track_caller]
@@ -144,6 +166,23 @@ fn a_receipt_that_promises_too_little_or_claims_something_else() {
     check(&|r| r.choices[0].tokens.truncate(3), Outcome::Rejected, Code::Output);
     check(&|r| r.choices[0].tokens.push(2), Outcome::Rejected, Code::Output);
     check(&|r| r.choices[0].tokens[0] = u32::MAX, Outcome::Rejected, Code::Output);
+    check(&|r| r.specs = r.specs.replace(r#""adapters":[]"#, r#""adapters":["lora"]"#), Outcome::Rejected, Code::Model);
+    check(&|r| r.specs = r.specs.replace("100000.0", "10000.0"), Outcome::Rejected, Code::Model);
+    check(
+        &|r| r.specs = r.specs.replace(r#""truncate":false"#, r#""truncate":true"#),
+        Outcome::Rejected,
+        Code::InputSpec,
+    );
+    check(
+        &|r| r.specs = r.specs.replace(r#""kv_type":"f16""#, r#""kv_type":"q8_0""#),
+        Outcome::Unsupported,
+        Code::Profile,
+    );
+    check(
+        &|r| r.specs = r.specs.replace(r#""top_k":"#, r#""mirostat":2,"top_k":"#),
+        Outcome::Unsupported,
+        Code::Feature,
+    );
     check(&|r| r.choices.clear(), Outcome::Rejected, Code::Receipt);
     check(&|r| r.specs = r.specs.replace("ggml-cpu", "ggml-gpu"), Outcome::Unsupported, Code::Profile);
     check(&|r| (r.issued_at, r.open_until) = (0, 120), Outcome::Unsupported, Code::Clock);
@@ -272,7 +311,7 @@ fn a_token_or_a_draw_that_the_model_did_not_give() {
     assert_eq!(audit(&|draw| draw.candidates[4].token = draw.candidates[3].token), Code::Sampling);
     assert_eq!(audit(&|draw| draw.candidates[4].logit -= 0.01), Code::Tail);
     assert_eq!(audit(&|draw| draw.candidates[4].token = 4242), Code::Tail);
-    assert_eq!(audit(&|draw| draw.log_total += 0.01), Code::Tail);
+    assert_eq!(audit(&|draw| draw.log_total = Some(99.0)), Code::Sampling);
 
     // True logits, but the second best token is left out for the sixth.
     let wider = forger
@@ -282,4 +321,28 @@ fn a_token_or_a_draw_that_the_model_did_not_give() {
         borsh::from_slice(&frames_of(&forger.server.open(&forger.verifier, &wider, Level::Routine).1)[1]).unwrap();
     assert_eq!(audit(&|draw| draw.candidates = six.candidates[..5].to_vec()), Code::Ok);
     assert_eq!(audit(&|draw| draw.candidates = [&six.candidates[..1], &six.candidates[2..]].concat()), Code::Tail);
+}
+
+/// The provider samples as it likes, and signs the client's settings.
+#[test]
+fn settings_that_were_claimed_and_not_used() {
+    let forger = Forger::new(&smollm2("q8_0"), &[]);
+    let body = chat(
+        "Tell a story.",
+        json!({"max_tokens": 24, "ignore_eos": true, "seed": 1, "top_p": 1, "min_p": 0, "temperature": 1.5}),
+    );
+    for (field, value, code) in [
+        ("seed", json!(2), Code::Sampling),
+        ("top_k", json!(10), Code::Sampling),
+        ("temperature", json!(0.1), Code::Sampling),
+        ("repeat_penalty", json!(1.5), Code::Tail),
+        ("logit_bias", json!({"260": 30}), Code::Tail),
+    ] {
+        let served = forger.request(&body, |served| served[field] = value);
+        assert_eq!(
+            forger.audit_as(&served, &forger.with_specs_of_request(&served), Level::Deep { start: 30, end: 99 }).code,
+            code,
+            "{field}"
+        );
+    }
 }

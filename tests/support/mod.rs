@@ -1,16 +1,20 @@
-//! A real server and a client for it, shared by the tests and the benchmarks.
+//! What the tests and the benchmarks share.
 
-#![allow(dead_code, reason = "each of the two uses a part")]
+#![allow(dead_code, unused_imports, reason = "each of them uses a part")]
+
+mod inputs;
+mod server;
+mod timing;
+
+pub use inputs::*;
+pub use server::*;
+pub use timing::*;
 
 use commitllm::model::Model;
-use commitllm::spec::Route;
-use commitllm::verifier::{Check, Key, Outcome, Verdict, Verifier};
-use commitllm::wire::{Challenge, Exchange, Level};
-use serde_json::{Value, json};
-use std::io::Read;
+use commitllm::verifier::{Key, Verifier};
+use serde_json::Value;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
 use tempfile::TempDir;
 
 pub fn quiet(_: u64, _: u64) {}
@@ -39,173 +43,29 @@ pub fn verifier(model: &Path) -> Verifier {
     Verifier::from_key(Key::generate(&Model::open(model, &quiet).unwrap(), &quiet).unwrap()).unwrap()
 }
 
-pub fn chat(text: &str, settings: Value) -> Value {
-    merged(json!({"messages": [{"role": "user", "content": text}]}), settings)
+pub fn vocabulary(name: &str) -> PathBuf {
+    built(&format!("llama.cpp/models/ggml-vocab-{name}.gguf"))
 }
 
-pub fn merged(mut body: Value, settings: Value) -> Value {
-    body.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());
-    body
+pub fn template(name: &str) -> PathBuf {
+    built(&format!("llama.cpp/models/templates/{name}.jinja"))
 }
 
-/// About `words` words of varied text, the same for the same seed.
-pub fn prose(words: usize, seed: u64) -> String {
-    let stock: Vec<_> =
-        "the river town of a bridge was built in 1887 , and its people traded salt for wool . When winter \
-        came they wrote letters about fn main() { let x = 42; } to friends in Zürich or 東京 who never answered ?"
-            .split_whitespace()
-            .collect();
-    let mut random = Random(seed);
-    let (mut text, mut at) = (Vec::new(), 0);
-    for _ in 0..words {
-        at = if random.below(4) == 0 { random.below(stock.len()) } else { (at + 1) % stock.len() };
-        text.push(stock[at]);
-    }
-    text.join(" ")
+/// The JSON values that a program printed.
+pub fn json_lines(command: &mut Command) -> Vec<Value> {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::Deserializer::from_slice(&output.stdout).into_iter().map(Result::unwrap).collect()
 }
 
-/// Seeded numbers.
-pub struct Random(pub u64);
-
-impl Random {
-    pub fn next(&mut self) -> u64 {
-        self.0 = u64::from_le_bytes(blake3::hash(&self.0.to_le_bytes()).as_bytes().as_chunks().0[0]);
-        self.0
-    }
-
-    pub fn below(&mut self, bound: usize) -> usize {
-        (self.next() % bound as u64) as usize
-    }
+/// Runs `tests/engine/text-oracle.cpp` on some input.
+pub fn oracle(arguments: &[&str], input: &[u8]) -> Vec<Value> {
+    let folder = scratch();
+    std::fs::write(folder.path().join("input"), input).unwrap();
+    json_lines(Command::new(built("test-bin/text-oracle")).args(arguments).arg(folder.path().join("input")))
 }
 
-/// A llama-server on loopback, which stops when dropped.
-pub struct Server {
-    child: Child,
-    pub url: String,
-    /// Holds `log`, and `state` for `--commitllm`.
-    pub folder: TempDir,
-}
-
-impl Server {
-    pub fn traced(model: &Path, options: &[&str]) -> Self {
-        Self::start(Command::new(built("bin/llama-server")), model, options, true).unwrap()
-    }
-
-    pub fn cheating(claimed: &Path, cheat: &str, setting: impl AsRef<std::ffi::OsStr>) -> Self {
-        let mut command = Command::new(built("test-bin/cheating-server"));
-        command.env(cheat, setting);
-        Self::start(command, claimed, &[], true).unwrap()
-    }
-
-    /// Gives the log of a server that does not come up.
-    pub fn start(mut command: Command, model: &Path, options: &[&str], traced: bool) -> Result<Self, String> {
-        let folder = scratch();
-        let log = std::fs::File::create(folder.path().join("log")).unwrap();
-        command.arg("-m").arg(model).args(["--host", "127.0.0.1", "--port", "0", "--offline"]).args(options);
-        if traced {
-            command.arg("--commitllm").arg(folder.path().join("state"));
-            if !options.contains(&"--commitllm-ring") {
-                command.args(["--commitllm-ring", "256"]);
-            }
-        }
-        let child = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
-        let (mut server, start) = (Self { child, url: String::new(), folder }, Instant::now());
-        while server.child.try_wait().unwrap().is_none() && start.elapsed() < Duration::from_secs(300) {
-            if let Some((_, rest)) = server.log().split_once("listening on ") {
-                server.url = rest.lines().next().unwrap().trim().into();
-                if server.request("/health", None).0 == 200 {
-                    return Ok(server);
-                }
-            }
-            std::thread::sleep(Duration::from_millis(20));
-        }
-        Err(server.log())
-    }
-
-    pub fn log(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(self.folder.path().join("log")).unwrap()).into()
-    }
-
-    /// The status and body of a POST, or without a body of a GET.
-    pub fn request(&self, path: &str, body: Option<&[u8]>) -> (u16, impl Read + use<>) {
-        let agent: ureq::Agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        let url = format!("{}{path}", self.url);
-        let response = body.map_or_else(
-            || agent.get(&url).call(),
-            |body| agent.post(&url).content_type("application/json").send(body),
-        );
-        let response = response.unwrap_or_else(|error| panic!("{error}\n{}", self.log()));
-        (response.status().as_u16(), response.into_body().into_reader())
-    }
-
-    pub fn post(&self, path: &str, body: &[u8]) -> (u16, Vec<u8>) {
-        let ((status, mut reader), mut bytes) = (self.request(path, Some(body)), Vec::new());
-        reader.read_to_end(&mut bytes).unwrap();
-        (status, bytes)
-    }
-
-    pub fn post_json(&self, path: &str, body: &Value) -> (u16, Value) {
-        let (status, bytes) = self.post(path, body.to_string().as_bytes());
-        (status, serde_json::from_slice(&bytes).unwrap())
-    }
-
-    /// Sends a body that already has its nonce.
-    pub fn send(&self, route: Route, request: Vec<u8>) -> Exchange {
-        let (status, response) = self.post(path_of(route), &request);
-        assert_eq!(status, 200, "{}", String::from_utf8_lossy(&response));
-        Exchange { route, request, response, received_at: commitllm::now() }
-    }
-
-    pub fn ask(&self, verifier: &Verifier, body: &Value) -> Exchange {
-        let route = if body["prompt"].is_null() { Route::Chat } else { Route::Completion };
-        self.send(route, verifier.prepare(route, body.to_string().as_bytes()).unwrap())
-    }
-
-    pub fn open(&self, verifier: &Verifier, exchange: &Exchange, level: Level) -> (Challenge, Vec<u8>) {
-        let (challenge, body) = verifier.challenge(exchange, level).unwrap();
-        let (status, opening) = self.post(OPEN, &body);
-        assert_eq!(status, 200, "{}", String::from_utf8_lossy(&opening));
-        (challenge, opening)
-    }
-
-    pub fn audit(&self, verifier: &Verifier, exchange: &Exchange, level: Level) -> Verdict {
-        let (challenge, body) = verifier.challenge(exchange, level).unwrap();
-        verifier.verify(exchange, &challenge, self.request(OPEN, Some(&body)).1, &quiet).unwrap()
-    }
-
-    /// Audits an honest response. It may use half of any bound, or 5.5 u of the 8 u that a norm gets: its worst case.
-    #[track_caller]
-    pub fn assert_verifies(&self, verifier: &Verifier, exchange: &Exchange, level: Level) -> Verdict {
-        let verdict = self.audit(verifier, exchange, level);
-        assert_eq!(verdict.verdict, Outcome::Verified, "{verdict:#?}");
-        for report in &verdict.checks {
-            let most = if report.check == Check::Rounding { 5.5 / 8.0 } else { 0.5 };
-            assert!(report.bound_used.is_none_or(|used| used <= most), "{verdict:#?}");
-        }
-        verdict
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.child.kill().ok();
-        self.child.wait().ok();
-    }
-}
-
-pub const OPEN: &str = "/v1/commitllm/open";
-
-pub fn path_of(route: Route) -> &'static str {
-    if route == Route::Chat { "/v1/chat/completions" } else { "/v1/completions" }
-}
-
-/// The body of a response that was not streamed.
-pub fn body_of(exchange: &Exchange) -> Value {
-    serde_json::from_slice(&exchange.response).unwrap()
-}
-
-/// The share that each check used of its bound, for a log.
-pub fn shares(verdict: &Verdict) -> String {
-    let used = verdict.checks.iter().filter_map(|report| Some(format!("{:?} {:.3}", report.check, report.bound_used?)));
-    used.collect::<Vec<_>>().join(", ")
+/// llama.cpp's `tokens` for each text, and the `seconds` that they took.
+pub fn engine_tokens(vocabulary: &Path, texts: &[String]) -> Vec<Value> {
+    oracle(&["tokenize", vocabulary.to_str().unwrap()], (texts.join("\0") + "\0").as_bytes())
 }
