@@ -18,7 +18,9 @@ fn failure(message: impl ToString) -> Error {
 impl Program {
     pub fn compile(source: &str) -> Result<Self, Error> {
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        environment.set_syntax(
+            SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).keep_trailing_newline(true).build()?,
+        );
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
@@ -29,7 +31,7 @@ impl Program {
         let source = marks.replace_all(source, |tag: &regex::Captures| {
             format!("{}{}{}", &tag[1], if tag.get(2).is_some() { "endif" } else { "if true" }, &tag[3])
         });
-        environment.add_template_owned("chat", source.replace("\r\n", "\n"))?;
+        environment.add_template_owned("chat", source.into_owned())?;
         Ok(Self(environment))
     }
 

@@ -45,7 +45,6 @@ pub struct Language {
     pub tokenizer: Tokenizer,
     template: Template,
     tool_template: Option<Template>,
-    is_pinned: bool,
     /// Built for the first request with a grammar.
     guide: OnceLock<Result<Guide, String>>,
 }
@@ -80,7 +79,6 @@ impl Language {
             tokenizer: Tokenizer::new(vocabulary),
             template: Template::new(source.unwrap_or(template::CHATML_NAME)),
             tool_template: vocabulary.tool_template.as_deref().map(Template::new),
-            is_pinned: false,
             guide: OnceLock::new(),
             description,
         }
@@ -90,13 +88,8 @@ impl Language {
     pub fn pin_template(&mut self, source: &str) -> Result<()> {
         let template = Template::new(source);
         template.check(&self.tokenizer)?;
-        (self.template, self.tool_template, self.is_pinned) = (template, None, true);
+        (self.template, self.tool_template) = (template, None);
         Ok(())
-    }
-
-    /// Whether a template has been pinned.
-    pub fn is_pinned(&self) -> bool {
-        self.is_pinned
     }
 
     fn template_for(&self, request: &Request) -> Option<&Template> {

@@ -185,6 +185,9 @@ impl Compiled {
 
 impl Template {
     pub fn new(source: &str) -> Self {
+        // How an editor saved the file does not count. Jinja itself ignores the style of line ends, and a last one.
+        let source = source.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let source = source.strip_suffix('\n').unwrap_or(&source);
         let source = if source == CHATML_NAME { CHATML } else { source };
         Self { source: source.into(), digest: Domain::TEMPLATE.hash(source.as_bytes()), compiled: OnceLock::new() }
     }

@@ -144,16 +144,11 @@ impl Verifier {
         )?;
         verdict.profile = Some(self.layout.profile.name());
 
-        match specs.input.template == self.language.template_digest(request) {
-            true => Ok(()),
-            false if self.language.is_pinned() => {
-                Err(Fault::new(Code::InputSpec, "the provider's chat template is not the one that is pinned"))
-            }
-            false => Err(Fault::new(
-                Code::Template,
-                "the provider uses a chat template of its own; get it, read it, and pin it with --chat-template",
-            )),
-        }
+        Fault::unless(
+            specs.input.template == self.language.template_digest(request),
+            Code::Template,
+            "the provider uses another chat template than expected; get it, read it, and pin it with --chat-template",
+        )
     }
 
     /// Checks that a choice was sent as its tokens spell it.

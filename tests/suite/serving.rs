@@ -69,7 +69,7 @@ fn a_bad_or_unsupported_request_is_refused_by_name() {
             json!({"ignore_eos": true, "response_format": {"type": "json_object"}}),
             "`ignore_eos` together with a grammar",
         ),
-        (json!({"messages": [{"role": "user", "content": "a".repeat(1 << 20)}]}), "more than the model's context"),
+        (json!({"messages": [{"role": "user", "content": "a".repeat(1 << 21)}]}), "more than the model's context"),
         (json!({"json_schema": {"const": "a".repeat(1 << 18)}}), "schemas have more than"),
         (json!({"mirostat": 2}), "not supported: the request field `mirostat`"),
         (json!({"dry_multiplier": 0.8}), "`dry_multiplier`"),

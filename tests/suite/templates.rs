@@ -118,7 +118,12 @@ fn an_operators_template_verifies_only_where_it_is_pinned() {
     assert_eq!((verdict.verdict, verdict.code), (Outcome::Unsupported, Code::Template));
     server.assert_verifies(&other, &server.ask(&other, &json!({"prompt": "Hi", "max_tokens": 2})), Level::Routine);
     other.pin_template("chatml").unwrap();
-    assert_eq!(other.check(&exchange).unwrap().code, Code::InputSpec);
+    assert_eq!(other.check(&exchange).unwrap().code, Code::Template);
+    let source = std::fs::read_to_string(template("Qwen-Qwen2.5-7B-Instruct")).unwrap();
+    for saved in [source.replace('\n', "\r\n"), source.trim_end().into(), format!("\u{feff}{source}")] {
+        other.pin_template(&saved).unwrap();
+        assert_eq!(other.check(&exchange).unwrap().verdict, Outcome::Unaudited);
+    }
     assert!(other.pin_template("{% if %}").is_err() && other.pin_template("llama3").is_err());
 }
 
