@@ -1,7 +1,7 @@
 //! Splits text into the words within which byte-pair encoding merges.
 
 use crate::model::Splitter;
-use regex::Regex;
+use regex::{Regex, RegexBuilder};
 
 /// llama.cpp's tables are of this version. A later character is neither letter nor number, whatever `regex` knows.
 const UNICODE: &str = "15.1";
@@ -35,9 +35,14 @@ impl Words {
             let pinned = ["L", "M", "N"].into_iter().fold(pattern.to_owned(), |pattern, class| {
                 pattern.replace(&format!(r"\p{{{class}}}"), &format!(r"[\p{{{class}}}&&\p{{Age:{UNICODE}}}]"))
             });
-            Regex::new(&pinned).expect("the patterns are fixed")
+            // The automaton for all letters outgrows the default cache on text in many scripts.
+            RegexBuilder::new(&pinned).dfa_size_limit(32 << 20).build().expect("the patterns are fixed")
         };
-        Self { splitter, first: (splitter == Splitter::SmolLm).then(|| compile(r"\p{N}")), main: compile(&main) }
+        Self {
+            splitter,
+            first: (splitter == Splitter::SmolLm).then(|| compile(r"\p{N}")),
+            main: compile(&format!("^(?:{main})")),
+        }
     }
 
     pub fn for_each(&self, text: &str, mut visit: impl FnMut(&str)) {
