@@ -56,8 +56,7 @@ impl Order {
 
     /// Takes a finished choice, and returns what to send for it. The last one brings the receipt.
     pub fn finish(&self, choice: usize, sealed: Sealed, output: Output, extra: Map<String, Value>) -> Result<String> {
-        let (mut state, ending) =
-            (lock(&self.state), Output { finish_reason: output.finish_reason.clone(), ..Output::default() });
+        let (mut state, ending) = (lock(&self.state), output.ending());
         state.finished.insert(choice, (Arc::new(sealed), output));
         if state.finished.len() < self.job.output.choices as usize {
             return Ok(state.writer.chunk(choice, &ending));

@@ -123,6 +123,11 @@ impl Output {
         self.finish_reason = chunk.finish_reason;
     }
 
+    /// The chunk that ends it in a stream.
+    pub(crate) fn ending(&self) -> Self {
+        Self { finish_reason: self.finish_reason.clone(), ..Self::default() }
+    }
+
     /// What the receipt holds of it.
     pub fn digest(&self) -> Digest {
         Domain::OUTPUT.hash(&borsh::to_vec(self).expect("JSON has no NaN"))

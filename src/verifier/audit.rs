@@ -31,7 +31,7 @@ fn chances(level: Level, layout: &Layout, extent: Extent) -> Chances {
         Level::Routine => (0.5 / positions / heads, 1.0 / heads),
         Level::Full => (0.5 / positions, 1.0),
         Level::Deep { start, end } => {
-            let opened = start as usize..extent.positions().min(end as usize);
+            let opened = extent.within(start, end);
             // Only a producing position has attention in the last layer.
             (opened.len() as f64 / positions, (!opened.is_empty() && opened.end > extent.producing().start).into())
         }

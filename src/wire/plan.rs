@@ -29,6 +29,11 @@ impl Extent {
         self.prompt - 1..self.positions()
     }
 
+    /// The positions that a deep audit from `start` to before `end` opens.
+    pub(crate) fn within(self, start: u32, end: u32) -> Range<usize> {
+        start as usize..self.positions().min(end as usize)
+    }
+
     /// Pages in the trace.
     pub fn pages(self) -> usize {
         self.positions().div_ceil(PAGE_POSITIONS)
@@ -102,7 +107,7 @@ impl Plan {
         let mut parts = Vec::new();
         for segment in 0..layout.segments() {
             let mut positions = match challenge.level {
-                Level::Deep { start, end } => Vec::from_iter(start as usize..extent.positions().min(end as usize)),
+                Level::Deep { start, end } => Vec::from_iter(extent.within(start, end)),
                 _ if segment + 1 < layout.segments() => {
                     let among = if dice.pick(0..2) == 0 { extent.producing() } else { 0..extent.positions() };
                     vec![dice.pick(among)]

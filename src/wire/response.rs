@@ -134,7 +134,7 @@ impl ResponseWriter {
         ticket: &Ticket,
         extra: Map<String, Value>,
     ) -> String {
-        let ending = Output { finish_reason: outputs[last].finish_reason.clone(), ..Output::default() };
+        let ending = outputs[last].ending();
         let mut body = if self.stream { self.delta(last, &ending) } else { checked_fields(self.route, outputs, usage) };
         (body["usage"], body["commitllm"]) = (json!(usage), json!(ticket));
         let body = self.completed(body, extra);

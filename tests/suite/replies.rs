@@ -13,12 +13,6 @@ fn outputs(exchange: &Exchange) -> Vec<Output> {
 }
 
 impl Forger {
-    fn with_template(name: &str) -> Self {
-        let mut forger = Self::new(&smollm2("q8_0"), &["--chat-template-file", template(name).to_str().unwrap()]);
-        forger.verifier.pin_template(&std::fs::read_to_string(template(name)).unwrap()).unwrap();
-        forger
-    }
-
     /// Asks whole and streamed, with the same draws. Both verify in every tail, and say the same.
     #[track_caller]
     fn both(&self, body: Value) -> [Exchange; 2] {

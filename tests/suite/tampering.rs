@@ -18,11 +18,19 @@ pub struct Forger {
 
 impl Forger {
     pub fn new(model: &std::path::Path, options: &[&str]) -> Self {
-        let server = Server::traced(model, options);
+        Self::of(verifier(model), Server::traced(model, options))
+    }
+
+    pub fn with_template(name: &str) -> Self {
+        let (verifier, server) = with_template(&smollm2("q8_0"), name);
+        Self::of(verifier, server)
+    }
+
+    fn of(verifier: Verifier, server: Server) -> Self {
         let file = std::fs::read(server.folder.path().join("state/signing.key")).unwrap();
         let key =
             SigningKey::from_bytes(&Kind::SigningKey.decode(Kind::SigningKey.check_file(&file).unwrap()).unwrap());
-        Self { server, verifier: verifier(model), key }
+        Self { server, verifier, key }
     }
 
     /// Alters a receipt and signs it again.
