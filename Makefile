@@ -20,9 +20,11 @@ export PATH := $(VENV)/bin:$(PATH)
 export LLAMA_CPP_DIR
 
 SMOLLM2 := $(foreach type,f16 q8_0 q4_k_m,build/models/smollm2-135m-$(type).gguf)
-TEST_MODELS := $(foreach name,mixed wide-f16 wide-q8_0 wide-q4_k_m,build/synthetic/$(name).gguf)
+PURE := q8_0 q6_k q5_k q5_0 q4_k q4_0
+TEST_MODELS := $(foreach name,mixed adapter wide-f16 wide-q8_0 wide-q4_k_m small-f16 $(PURE:%=pure-%),build/synthetic/$(name).gguf)
+SOAK_MODELS := $(foreach type,f16 q8_0 q4_k_m,build/synthetic/70b-$(type).gguf)
 
-.PHONY: all rust engine test-engine stock-engine test-setup test demo bench lint header clean
+.PHONY: all rust engine test-engine stock-engine test-setup test demo soak mutants bench lint header clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .SECONDARY:
@@ -38,7 +40,7 @@ engine: rust | $(VENV)/ready $(SOURCE)/CMakeLists.txt
 	@scripts/engine.sh patched $(SOURCE) $(ENGINE)/patched build/bin llama-server llama-quantize
 
 test-engine: engine
-	@scripts/engine.sh patched $(SOURCE) $(ENGINE)/patched build/test-bin cheating-server abi-check text-oracle llama-gguf-split
+	@scripts/engine.sh patched $(SOURCE) $(ENGINE)/patched build/test-bin cheating-server abi-check text-oracle logits-oracle llama-gguf-split
 	@ln -sfn $(SOURCE) build/llama.cpp
 
 demo: all test-engine
@@ -51,6 +53,14 @@ test-setup: all test-engine stock-engine $(TEST_MODELS)
 
 test: test-setup
 	cargo test --release --locked --no-fail-fast
+
+soak: test-setup $(SOAK_MODELS)
+	rm -f build/figures.jsonl
+	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture cheats:: splices:: soak:: detection:: tolerance::
+	$(VENV)/bin/python scripts/plot.py build/figures.jsonl docs/bounds.svg
+
+mutants: test-setup
+	$(VENV)/bin/python scripts/mutants.py $(CACHE)/mutants
 
 bench: all test-engine stock-engine build/synthetic/8b-q4_k_m.gguf
 	cargo bench --locked --bench text --bench end_to_end
@@ -104,6 +114,16 @@ $(CACHE)/%-q4_k_m.gguf: $(CACHE)/%-f16.gguf | engine
 MIXED := attn_q=q4_k attn_k=q5_0 attn_v=f16 blk.[0-2].attn_output=q5_k blk.[3-5].attn_output=q4_0 ffn_gate=q4_0 ffn_up=q8_0 ffn_down=q6_k
 $(SYNTHETIC)/mixed.gguf: $(SYNTHETIC)/small-f16.gguf | engine
 	$(call quantize,$(MIXED:%=--tensor-type '%') --token-embedding-type q5_k --output-tensor-type q4_k,Q8_0)
+
+$(PURE:%=$(SYNTHETIC)/pure-%.gguf): $(SYNTHETIC)/pure-%.gguf: $(SYNTHETIC)/small-f16.gguf | engine
+	$(call quantize,--pure,$*)
+
+$(SYNTHETIC)/adapter.gguf: | $(VENV)/ready
+	@mkdir -p $(@D)
+	$(VENV)/bin/python scripts/synthetic.py adapter $@.part && mv $@.part $@
+
+$(SOAK_MODELS:build/synthetic/%=$(SYNTHETIC)/%): $(SYNTHETIC)/70b-%: $(SYNTHETIC)/widest-%
+	$(VENV)/bin/python scripts/synthetic.py deepen $< 4 $@.part && mv $@.part $@
 
 $(SYNTHETIC)/8b-q4_k_m.gguf: $(SYNTHETIC)/wide-q4_k_m.gguf
 	$(VENV)/bin/python scripts/synthetic.py deepen $< 32 $@.part && mv $@.part $@

@@ -1,6 +1,7 @@
 """Seeded GGUF files for the shapes and types that SmolLM2 lacks.
 
-synthetic.py make small|wide LLAMA_CPP_DIR OUTPUT
+synthetic.py make small|wide|widest LLAMA_CPP_DIR OUTPUT
+synthetic.py adapter OUTPUT                  a faint LoRA adapter for one matrix of SmolLM2
 synthetic.py deepen INPUT LAYERS OUTPUT      repeat the layers of INPUT
 """
 
@@ -32,6 +33,8 @@ SHAPES = {
     "small": Shape(6, 768, 2048, 6, 2, "llama-spm", "mistralai-Mistral-Nemo-Instruct-2407"),
     # One segment of Llama 3.1 8B, with its vocabulary.
     "wide": Shape(4, 4096, 14336, 32, 8, "llama-bpe", "meta-llama-Llama-3.1-8B-Instruct"),
+    # One layer of Llama 3.1 70B.
+    "widest": Shape(1, 8192, 28672, 64, 8, "llama-spm", "mistralai-Mistral-Nemo-Instruct-2407"),
 }
 ROPE_BASE = 500000.0
 
@@ -122,6 +125,16 @@ def make(shape: Shape, engine: Path, output: str) -> None:
     write(writer)
 
 
+def adapter(output: str) -> None:
+    rng = np.random.default_rng(2027)
+    writer = gguf.GGUFWriter(output, "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    for name, shape in {"a": (4, 576), "b": (576, 4)}.items():
+        writer.add_tensor(f"blk.9.attn_output.weight.lora_{name}", rng.normal(0, 0.01, shape).astype(np.float32))
+    write(writer)
+
+
 def deepen(source: str, layers: int, output: str) -> None:
     reader = gguf.GGUFReader(source)
     period: int = reader.fields["llama.block_count"].contents()
@@ -146,6 +159,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["make", name, engine, output]:
             make(SHAPES[name], Path(engine), output)
+        case ["adapter", output]:
+            adapter(output)
         case ["deepen", source, layers, output]:
             deepen(source, int(layers), output)
         case _:

@@ -34,4 +34,5 @@ printf '\n== An honest server ==\n\n'
 ask build/bin/llama-server 0
 
 printf '\n== A server that runs Q4_K_M while claiming Q8_0 ==\n\n'
-CHEAT_WEIGHTS=build/models/smollm2-135m-q4_k_m.gguf ask build/test-bin/cheating-server 1
+echo '[{"weights": "build/models/smollm2-135m-q4_k_m.gguf"}]' >"$work/cheats"
+CHEATS=$work/cheats ask build/test-bin/cheating-server 1

@@ -98,7 +98,8 @@ fn describe(verdict: &Verdict) -> String {
     }
     let percent = |chance: f64| format!("{:.*}%", if chance < 0.01 { 4 } else { 1 }, 100.0 * chance);
     let chances = verdict.chances.map(|c| {
-        format!("one bad cell: {}; one head bad everywhere: {}", percent(c.one_cell), percent(c.one_head_everywhere))
+        let [cell, tenth, head] = [c.one_cell, c.tenth_of_positions, c.one_head_everywhere].map(percent);
+        format!("one bad cell: {cell}; a tenth of the positions bad: {tenth}; one head bad everywhere: {head}")
     });
     fact("catches", chances);
     lines.join("\n") + "\n"

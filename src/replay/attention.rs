@@ -8,7 +8,7 @@ use crate::model::Shape;
 use std::ops::Range;
 
 /// The opened KV heads of one layer.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct KvContext {
     /// Which they are.
     pub heads: Range<usize>,

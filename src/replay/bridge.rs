@@ -96,10 +96,13 @@ vectorised! {
 }
 
 vectorised! {
+    /// The RMS norm, times its weights. The scale is rounded as the engine rounds it: from a checkpoint that gives
+    /// its very bits, where an exact one would use over half of the bound.
     pub fn rms_norm(input: &Bounded, weights: &[f32], epsilon: f32) -> Bounded {
         let length = weights.len() as f64;
-        let mean_square = float::dot(&input.values, &input.values) / length + f64::from(epsilon);
-        let scale = 1.0 / mean_square.sqrt();
+        let squares = float::sum_of(&input.values, &input.values, |value, _| f64::from((value * value) as f32));
+        let mean_square = (squares / length) as f32 + epsilon;
+        let (scale, mean_square) = (f64::from(1.0 / mean_square.sqrt()), f64::from(mean_square));
         let relative = float::sum_of(&input.values, &input.errors, |value, error| value.abs() * error) / length / mean_square + 8.0 * U;
         let mut result = Bounded::zeros(weights.len());
         for (((value, error), (x, x_error)), &weight) in result.iter_mut().zip(input.iter()).zip(weights) {

@@ -4,7 +4,8 @@
 //! to hold every committed value to its bound.
 
 mod attention;
-mod bridge;
+pub mod bridge;
+mod ceiling;
 mod cell;
 mod layout;
 mod profile;
@@ -12,8 +13,9 @@ pub mod record;
 mod rounding;
 mod tail;
 
-pub use attention::KvContext;
+pub use attention::{KvContext, attend};
 pub use bridge::Bounded;
+pub use ceiling::is_below_ceiling;
 pub use cell::{Cell, Replay};
 pub use layout::{Layout, PAGE_POSITIONS, Site, Stack};
 pub use profile::{Profile, Rounding, rope_step};

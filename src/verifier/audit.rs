@@ -1,15 +1,15 @@
 //! Checks an opening as it streams in. The plan alone says what comes next, and every commitment is the receipt's.
 
-use super::Verifier;
 use super::products::Judge;
 use super::receipt::Claim;
-use super::verdict::{Chances, Check, Code, Fault, Verdict};
+use super::verdict::{Check, Code, Fault, Verdict};
+use super::{Chances, Verifier};
 use crate::Progress;
 use crate::hash::{Digest, MerkleTree};
-use crate::replay::{self, Bounded, Cell, KvContext, Layout, PAGE_POSITIONS, Replay};
-use crate::spec::{Draw, Sampler, TokenLogprobs};
+use crate::replay::{self, Bounded, Cell, KvContext, PAGE_POSITIONS, Replay};
+use crate::spec::{Draw, Sampler, Step, TokenLogprobs};
 use crate::wire::commitment::{self, Index};
-use crate::wire::{Challenge, Choice, Extent, FrameReader, Level, Part, Plan};
+use crate::wire::{Challenge, Choice, Extent, FrameReader, Part, Plan};
 use std::collections::HashMap;
 use std::io::Read;
 use std::ops::Range;
@@ -22,21 +22,6 @@ impl Audited {
     pub fn chances(&self) -> Chances {
         self.0
     }
-}
-
-fn chances(level: Level, layout: &Layout, extent: Extent) -> Chances {
-    let (positions, heads) = (extent.positions() as f64, layout.shape.kv_heads as f64);
-    // A prompt position is drawn only in the half of the audits that draw from all positions.
-    let (one_cell, one_head_everywhere) = match level {
-        Level::Routine => (0.5 / positions / heads, 1.0 / heads),
-        Level::Full => (0.5 / positions, 1.0),
-        Level::Deep { start, end } => {
-            let opened = extent.within(start, end);
-            // Only a producing position has attention in the last layer.
-            (opened.len() as f64 / positions, (!opened.is_empty() && opened.end > extent.producing().start).into())
-        }
-    };
-    Chances { one_cell, one_head_everywhere }
 }
 
 /// The audit of one choice.
@@ -72,7 +57,7 @@ impl Verifier {
         let (mut done, total) = (0, plans.iter().map(Plan::cells).sum());
         verdict.level = Some(challenge.level.name());
 
-        for (index, plan) in plans.iter().enumerate() {
+        let checked = plans.iter().enumerate().try_for_each(|(index, plan)| {
             let checked =
                 Audit::begin(self, claim, index, challenge.products, &mut frames, verdict).and_then(|mut audit| {
                     audit.check_draws(&claim.signed.receipt.choices[index], plan)?;
@@ -81,26 +66,30 @@ impl Verifier {
                         audit.check_part(part).inspect(|()| progress(done, total))
                     })
                 });
-            if let Err(fault) = checked {
-                verdict.choice = Some(index);
-                verdict.evidence = fault.code != Code::NoOpening
-                    && frames.skip_rest().and_then(|()| frames.finish(&claim.signed)).is_ok();
-                return Err(fault);
-            }
+            checked.inspect_err(|_| verdict.choice = Some(index))
+        });
+        if let Err(fault) = checked.and_then(|()| Ok(frames.expect_end()?)) {
+            verdict.evidence =
+                fault.code != Code::NoOpening && frames.skip_rest().and_then(|()| frames.finish(&claim.signed)).is_ok();
+            return Err(fault);
         }
         frames.finish(&claim.signed)?;
-        let least =
-            plans.iter().map(|plan| chances(challenge.level, &self.layout, plan.extent)).reduce(|a, b| Chances {
-                one_cell: a.one_cell.min(b.one_cell),
-                one_head_everywhere: a.one_head_everywhere.min(b.one_head_everywhere),
-            });
-        Ok(Audited(least.expect("a receipt has a choice")))
+        let chances = plans.iter().map(|plan| Chances::new(challenge.level, &self.layout, plan.extent));
+        Ok(Audited(chances.reduce(Chances::least).expect("a receipt has a choice")))
     }
 }
 
 /// The request's own grammar or bias can leave no token, or exceed a limit. That is not the provider's doing.
 fn unsupported(error: crate::Error) -> Fault {
     Fault::new(Code::Feature, error)
+}
+
+fn check_draw(step: &Step, bytes: &[u8], token: u32) -> Result<Draw, Fault> {
+    let message = "a token's candidates are not those that the sampler keeps";
+    let draw = borsh::from_slice(bytes).map_err(|_| Fault::new(Code::Sampling, message))?;
+    Fault::unless(step.is_well_formed(&draw), Code::Sampling, message)?;
+    Fault::unless(step.pick(&draw) == token, Code::Sampling, "a token is not the one that the sampler draws")?;
+    Ok(draw)
 }
 
 impl<'a, R: Read> Audit<'a, R> {
@@ -171,13 +160,8 @@ impl<'a, R: Read> Audit<'a, R> {
             self.require_committed(digest, self.index.draws[index], 1, "a draw").map_err(|fault| fault.at(position))?;
             size += bytes.len() as u64;
 
-            let fault = |message| Fault::new(Code::Sampling, message).at(position);
             let step = sampler.step().map_err(unsupported)?;
-            let draw = borsh::from_slice(&bytes).ok().filter(|draw| step.is_well_formed(draw));
-            let draw = draw.ok_or_else(|| fault("a token's candidates are not those that the sampler keeps"))?;
-            if step.pick(&draw) != choice.tokens[index] {
-                return Err(fault("a token is not the one that the sampler draws"));
-            }
+            let draw = check_draw(&step, &bytes, choice.tokens[index]).map_err(|fault| fault.at(position))?;
             sampler.advance(choice.tokens[index]).map_err(unsupported)?;
             self.verdict.passed(Check::Sampling, 1);
             if next_tail == Some(position) {
@@ -207,6 +191,11 @@ impl<'a, R: Read> Audit<'a, R> {
             }
             link = self.frames.digests(self.extent.pages() - pages)?.iter().fold(link, commitment::kv_link);
             self.require_committed(link, self.index.streams[stream], pages, "a head's K and V")?;
+            Fault::unless(
+                replay::is_below_ceiling(self.verifier.description(), layer, head, rows),
+                Code::CellKv,
+                "K or V is larger at some position than the model's weights can make it",
+            )?;
         }
         self.context[slot] = KvContext { heads, rows: streams };
         Ok(())

@@ -1,13 +1,15 @@
 //! The client's side: key, challenge, checks, verdict. Nothing here reads a file or the network.
 
 mod audit;
+mod chances;
 mod key;
 mod products;
 mod receipt;
 mod verdict;
 
+pub use chances::Chances;
 pub use key::Key;
-pub use verdict::{Chances, Check, CheckReport, Code, Outcome, Verdict};
+pub use verdict::{Check, CheckReport, Code, Outcome, Verdict};
 
 use crate::error::{refuse, require};
 use crate::model::{Description, Model};

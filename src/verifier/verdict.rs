@@ -1,5 +1,6 @@
 //! What an audit found.
 
+use super::Chances;
 use super::audit::Audited;
 use crate::model::Description;
 use crate::wire::{FrameError, Usage};
@@ -115,15 +116,6 @@ pub struct CheckReport {
     pub unit: &'static str,
     /// The largest share of its bound that any of them used, or that the one that failed used. Exact checks have none.
     pub bound_used: Option<f64>,
-}
-
-/// The least probability that an audit of this kind catches a cheat.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Chances {
-    /// A single wrong (position, layer, KV head). For a deep audit, the share of all positions that it covered.
-    pub one_cell: f64,
-    /// One KV head of one layer, wrong at every position.
-    pub one_head_everywhere: f64,
 }
 
 /// The result of a check or an audit.

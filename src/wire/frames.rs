@@ -87,11 +87,14 @@ impl<R: Read> FrameReader<R> {
         Ok(*self.pending.insert(u32::from_le_bytes(bytes)) as usize)
     }
 
+    fn expect_length(&mut self, length: usize) -> Result<(), FrameError> {
+        let is_expected = self.peek()? == length;
+        is_expected.then_some(()).ok_or(FrameError::Malformed)
+    }
+
     /// Reads a frame that must fill `content` exactly, and returns its digest.
     pub fn frame(&mut self, content: &mut [u8]) -> Result<Digest, FrameError> {
-        if self.peek()? != content.len() {
-            return Err(FrameError::Malformed);
-        }
+        self.expect_length(content.len())?;
         self.pending = None;
         self.fill(content)?;
         let digest = Domain::DATA.hash(content);
@@ -119,16 +122,19 @@ impl<R: Read> FrameReader<R> {
         Ok(())
     }
 
-    /// Reads the end of the opening, and checks its signature.
+    /// Checks that no more frames follow.
+    pub fn expect_end(&mut self) -> Result<(), FrameError> {
+        self.expect_length(END as usize)
+    }
+
+    /// Reads what follows the last frame, and checks the signature.
     pub fn finish(&mut self, receipt: &SignedReceipt) -> Result<(), FrameError> {
-        if self.peek()? != END as usize {
-            return Err(FrameError::Malformed);
-        }
         let mut signature = [0; 64];
+        self.expect_end()?;
         self.fill(&mut signature)?;
-        if !receipt.has_signed(self.transcript.finalize().as_bytes(), &signature) {
-            return Err(FrameError::Unsigned);
-        }
-        if self.fill(&mut [0]).is_ok() { Err(FrameError::Malformed) } else { Ok(()) }
+        let is_signed = receipt.has_signed(self.transcript.finalize().as_bytes(), &signature);
+        is_signed.then_some(()).ok_or(FrameError::Unsigned)?;
+        let is_over = self.fill(&mut [0]).is_err();
+        is_over.then_some(()).ok_or(FrameError::Malformed)
     }
 }

@@ -1,64 +1,260 @@
-// The real llama-server, made dishonest from outside by two wrapped calls. It cheats while it computes,
-// so what it commits to is consistent, and it opens with the weights that it claims.
+// The real llama-server, made dishonest from outside by a few wrapped calls. It cheats while it computes, so what it
+// commits to is consistent and all that follows a cheat is computed honestly. It opens with the weights that it claims.
 //
-//   CHEAT_WEIGHTS=FILE            run FILE, while -m names the model that is claimed
-//   CHEAT_ATTENTION=LAYER,FIRST,N halve N values of that layer's attention output, from FIRST on,
-//                                 and compute everything after it honestly
+// The file that CHEATS names holds a JSON list, and is read again as each request starts. A cheat acts at all
+// positions, or at "positions": [start, end]. Those that alter a whole pass go by the pass's first position.
+//
+//   "weights": FILE                       multiply by the matrices of another model
+//   "lora": FILE                          apply an adapter
+//   "control": VALUE                      apply a control vector that has this value everywhere
+//   "scale": NAME, "by": "F"              multiply a node's values, or "count" of them from "first" on. NAME may be
+//                                         that of the weights which the node reads, and F may be "nan" or "inf"
+//   "swap": NAME, "with": N, "count": C   exchange a node's first C values with those from N on
+//   "rope_base": BASE                     rotate Q and K by other angles
+//   "late_q": true                        rotate Q as if it stood one position later
+//   "next_token": true                    embed the token that follows a position
+//   "hide": [start, end]                  attend to none of these positions
+//   "window": N                           attend to the last N positions only
+//   "peek": true                          attend to the next position too
+//   "token": ID, "logit": VALUE           hand the sampler this logit
 
+#include "commitllm.h"
 #include "ggml-backend.h"
+#include "llama-model.h"
 #include "llama.h"
 
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cmath>
 #include <cstdlib>
-#include <sstream>
+#include <fstream>
+#include <functional>
+#include <map>
 #include <string>
+#include <vector>
 
 int llama_server(int argc, char ** argv);
 
 namespace {
 
-struct fake_attention {
-    std::string tensor;
-    int64_t     first = 0;
-    int64_t     count = 0;
+using json = nlohmann::json;
+
+struct cheater {
+    llama_model *   model   = nullptr;
+    llama_context * context = nullptr;
+    json            cheats;
+
+    std::map<std::string, llama_model *>        models;
+    std::map<std::string, llama_adapter_lora *> adapters;
+
+    // Of the pass under way. Graphs are used again, so changes to their nodes are undone when it ends.
+    std::vector<cl_row>                rows;
+    bool                               is_masked = false;
+    std::vector<std::function<void()>> undo;
 };
 
-bool alter(ggml_tensor * tensor, bool ask, void * user_data) {
-    const auto & fake = *static_cast<fake_attention *>(user_data);
-    if (ask) {
-        return fake.tensor == tensor->name;
-    }
-    for (int64_t row = 0; row < ggml_nrows(tensor); ++row) {
-        float * values = static_cast<float *>(tensor->data) + row * tensor->ne[0] + fake.first;
-        for (int64_t i = 0; i < fake.count; ++i) {
-            values[i] /= 2;
+cheater & state() {
+    static cheater self;
+    return self;
+}
+
+bool acts_at(const json & cheat, uint32_t position) {
+    return !cheat.contains("positions") || (cheat["positions"][0] <= position && position < cheat["positions"][1]);
+}
+
+template <typename T> void replace_for_pass(T & place, T value) {
+    state().undo.emplace_back([&place, old = place] { place = old; });
+    place = value;
+}
+
+// Calls `visit` with each row of a node at which a cheat acts. The last layer keeps only the last rows.
+void for_each_row(const json & cheat, ggml_tensor * node, const std::function<void(float *, int64_t)> & visit) {
+    const auto &  rows  = state().rows;
+    const int64_t count = node->op == GGML_OP_ROPE ? node->ne[2] : node->ne[1];
+    for (int64_t row = 0; row < count; ++row) {
+        const int64_t width = ggml_nelements(node) / count;
+        if (acts_at(cheat, rows[rows.size() - count + row].position)) {
+            visit(static_cast<float *>(node->data) + row * width, width);
         }
     }
-    return true;
+}
+
+// With one slot, the cache holds positions in order.
+void alter_mask(const json & cheat, ggml_tensor * mask) {
+    const auto & rows = state().rows;
+    for (size_t row = 0; row < rows.size(); ++row) {
+        const int64_t position = rows[row].position;
+        if (!acts_at(cheat, position)) {
+            continue;
+        }
+        ggml_fp16_t * cells = static_cast<ggml_fp16_t *>(mask->data) + row * mask->ne[0];
+        const auto    hide  = [&](int64_t start, int64_t end) {
+            std::fill(cells + std::min(start, position), cells + std::clamp<int64_t>(end, 0, position), ggml_fp32_to_fp16(-INFINITY));
+        };
+        if (cheat.contains("hide")) {
+            hide(cheat["hide"][0], cheat["hide"][1]);
+        }
+        if (cheat.contains("window")) {
+            hide(0, position + 1 - cheat["window"].get<int64_t>());
+        }
+        if (cheat.contains("peek") && row + 1 < rows.size()) {
+            cells[position + 1] = ggml_fp32_to_fp16(0);
+        }
+    }
+}
+
+bool is_named(const json & cheat, const char * key, const ggml_tensor * node) {
+    const std::string name = cheat.value(key, "");
+    if (node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_GET_ROWS) {
+        return name == node->src[0]->name;
+    }
+    // A product passes its name on to the view of it that RoPE reads.
+    return name == node->name && (node->op != GGML_OP_RESHAPE || node->src[0]->op != GGML_OP_MUL_MAT);
+}
+
+void shift_positions(const ggml_tensor * rope, int32_t by) {
+    if (std::string(rope->name).rfind("Qcur", 0) == 0) {
+        auto * positions = static_cast<int32_t *>(rope->src[1]->data);
+        std::for_each(positions, positions + rope->src[1]->ne[0], [by](int32_t & position) { position += by; });
+    }
+}
+
+// Alters what a node will read. Returns whether the cheat wants to see its result.
+bool before(const json & cheat, ggml_tensor * node) {
+    auto &     self     = state();
+    const bool for_pass = acts_at(cheat, self.rows[0].position);
+    if (node->op == GGML_OP_MUL_MAT && for_pass && cheat.contains("weights")) {
+        if (const ggml_tensor * other = self.models[cheat["weights"]]->get_tensor(node->src[0]->name)) {
+            replace_for_pass(node->src[0], const_cast<ggml_tensor *>(other));
+        }
+    }
+    if (node->op == GGML_OP_ROPE && for_pass && cheat.contains("rope_base")) {
+        replace_for_pass(reinterpret_cast<float &>(node->op_params[5]), cheat["rope_base"].get<float>());
+    }
+    if (node->op == GGML_OP_ROPE && for_pass && cheat.contains("late_q")) {
+        shift_positions(node, 1);
+        return true;
+    }
+    if (node->op == GGML_OP_GET_ROWS && cheat.contains("next_token") && std::string(node->src[1]->name) == "inp_tokens") {
+        for (size_t row = 0; row + 1 < self.rows.size(); ++row) {
+            if (acts_at(cheat, self.rows[row].position)) {
+                static_cast<uint32_t *>(node->src[1]->data)[row] = self.rows[row + 1].token;
+            }
+        }
+    }
+    if (node->op == GGML_OP_FLASH_ATTN_EXT && !self.is_masked) {
+        alter_mask(cheat, node->src[3]);
+    }
+    return is_named(cheat, "scale", node) || is_named(cheat, "swap", node);
+}
+
+void after(const json & cheat, ggml_tensor * node) {
+    if (node->op == GGML_OP_ROPE && cheat.contains("late_q") && acts_at(cheat, state().rows[0].position)) {
+        shift_positions(node, -1);
+    }
+    if (is_named(cheat, "scale", node)) {
+        const float by = std::stof(cheat["by"].get<std::string>());
+        for_each_row(cheat, node, [&](float * values, int64_t width) {
+            float * first = values + cheat.value("first", 0);
+            std::for_each(first, first + cheat.value("count", width), [by](float & value) { value *= by; });
+        });
+    }
+    if (is_named(cheat, "swap", node)) {
+        for_each_row(cheat, node, [&](float * values, int64_t) {
+            std::swap_ranges(values, values + cheat["count"].get<int>(), values + cheat["with"].get<int>());
+        });
+    }
+}
+
+bool observe(ggml_tensor * node, bool ask, void *) {
+    bool wanted = !ask;
+    for (const json & cheat : state().cheats) {
+        if (ask) {
+            wanted |= before(cheat, node);
+        } else {
+            after(cheat, node);
+        }
+    }
+    state().is_masked |= node->op == GGML_OP_FLASH_ATTN_EXT;
+    return wanted;
+}
+
+void read_cheats() {
+    auto &       self = state();
+    const char * path = std::getenv("CHEATS");
+    self.cheats       = json::parse(std::ifstream(path ? path : ""));
+
+    const int32_t width = llama_model_n_embd(self.model), layers = llama_model_n_layer(self.model);
+    llama_set_adapter_cvec(self.context, nullptr, 0, width, -1, -1);
+    for (const json & cheat : self.cheats) {
+        if (const std::string file = cheat.value("weights", ""); !file.empty() && !self.models[file]) {
+            self.models[file] = llama_model_load_from_file(file.c_str(), llama_model_default_params());
+        }
+        if (const std::string file = cheat.value("lora", ""); !file.empty() && !self.adapters[file]) {
+            self.adapters[file] = llama_adapter_lora_init(self.model, file.c_str());
+        }
+        if (cheat.contains("control")) {
+            const std::vector<float> values(static_cast<size_t>(width) * layers, cheat["control"].get<float>());
+            llama_set_adapter_cvec(self.context, values.data(), values.size(), width, 1, layers);
+        }
+    }
 }
 
 } // namespace
 
 extern "C" {
 
-llama_model *   __real_llama_model_load_from_file(const char * path, llama_model_params params);
-llama_context * __real_llama_init_from_model(llama_model * model, llama_context_params params);
-
-llama_model * __wrap_llama_model_load_from_file(const char * path, llama_model_params params) {
-    const char * other = std::getenv("CHEAT_WEIGHTS");
-    return __real_llama_model_load_from_file(other ? other : path, params);
-}
+decltype(llama_init_from_model)   __real_llama_init_from_model;
+decltype(llama_set_adapters_lora) __real_llama_set_adapters_lora;
+decltype(cl_request_start)        __real_cl_request_start;
+decltype(cl_batch_begin)          __real_cl_batch_begin;
+decltype(cl_batch_end)            __real_cl_batch_end;
+decltype(cl_sample)               __real_cl_sample;
 
 llama_context * __wrap_llama_init_from_model(llama_model * model, llama_context_params params) {
-    static fake_attention fake;
-    if (const char * setting = std::getenv("CHEAT_ATTENTION")) {
-        int  layer = 0;
-        char comma = 0;
-        std::istringstream(setting) >> layer >> comma >> fake.first >> comma >> fake.count;
-        fake.tensor              = "kqv_out-" + std::to_string(layer);
-        params.cb_eval           = alter;
-        params.cb_eval_user_data = &fake;
+    params.cb_eval = observe;
+    state().model  = model;
+    return state().context = __real_llama_init_from_model(model, params);
+}
+
+int32_t __wrap_llama_set_adapters_lora(llama_context * context, llama_adapter_lora **, size_t, float *) {
+    std::vector<llama_adapter_lora *> adapters;
+    for (const json & cheat : state().cheats) {
+        if (cheat.contains("lora")) {
+            adapters.push_back(state().adapters[cheat["lora"]]);
+        }
     }
-    return __real_llama_init_from_model(model, params);
+    std::vector<float> scales(adapters.size(), 1);
+    return __real_llama_set_adapters_lora(context, adapters.data(), adapters.size(), scales.data());
+}
+
+cl_status __wrap_cl_request_start(cl_request * request, int32_t sequence, uint64_t trace, uint32_t cached, uint32_t * reused) {
+    read_cheats();
+    return __real_cl_request_start(request, sequence, trace, cached, reused);
+}
+
+cl_status __wrap_cl_batch_begin(const cl_provider * provider, const cl_row * rows, size_t count, cl_batch ** batch) {
+    state().rows.assign(rows, rows + count);
+    state().is_masked = false;
+    return __real_cl_batch_begin(provider, rows, count, batch);
+}
+
+cl_status __wrap_cl_batch_end(cl_batch * batch, bool computed) {
+    for (auto & undo = state().undo; !undo.empty(); undo.pop_back()) {
+        undo.back()();
+    }
+    return __real_cl_batch_end(batch, computed);
+}
+
+cl_status __wrap_cl_sample(cl_request * request, const float * logits, size_t count, cl_step * step) {
+    std::vector<float> altered(logits, logits + count);
+    for (const json & cheat : state().cheats) {
+        if (cheat.contains("token") && acts_at(cheat, state().rows.back().position)) {
+            altered.at(cheat["token"]) = cheat["logit"];
+        }
+    }
+    return __real_cl_sample(request, altered.data(), count, step);
 }
 }
 

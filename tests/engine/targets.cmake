@@ -1,13 +1,13 @@
 # Test programs, added to llama.cpp's build through CMAKE_PROJECT_llama.cpp_INCLUDE.
 
-add_executable(cheating-server EXCLUDE_FROM_ALL ${CMAKE_CURRENT_LIST_DIR}/cheating-server.cpp)
+foreach(program cheating-server abi-check text-oracle logits-oracle)
+    add_executable(${program} EXCLUDE_FROM_ALL ${CMAKE_CURRENT_LIST_DIR}/${program}.cpp)
+    target_link_libraries(${program} PRIVATE llama)
+    set_target_properties(${program} PROPERTIES CXX_STANDARD 17 RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+endforeach()
+
 target_link_libraries(cheating-server PRIVATE llama-server-impl)
-target_link_options(cheating-server PRIVATE LINKER:--wrap=llama_model_load_from_file,--wrap=llama_init_from_model)
-
-add_executable(abi-check EXCLUDE_FROM_ALL ${CMAKE_CURRENT_LIST_DIR}/abi-check.cpp)
-target_link_libraries(abi-check PRIVATE llama)
-
-add_executable(text-oracle EXCLUDE_FROM_ALL ${CMAKE_CURRENT_LIST_DIR}/text-oracle.cpp)
-target_link_libraries(text-oracle PRIVATE llama)
-
-set_target_properties(cheating-server abi-check text-oracle PROPERTIES CXX_STANDARD 17 RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+target_include_directories(cheating-server SYSTEM PRIVATE ${CMAKE_SOURCE_DIR}/src ${CMAKE_SOURCE_DIR}/vendor)
+foreach(call llama_init_from_model llama_set_adapters_lora cl_request_start cl_batch_begin cl_batch_end cl_sample)
+    target_link_options(cheating-server PRIVATE LINKER:--wrap=${call})
+endforeach()

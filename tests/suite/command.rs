@@ -122,7 +122,8 @@ fn chat_save_verify_inspect() {
 
 #[test]
 fn a_cheat_exits_with_1_and_its_bundle_convinces_a_third_party() {
-    let (shell, server) = (Shell::with_key(), Server::cheating(&smollm2("q8_0"), "CHEAT_WEIGHTS", smollm2("q4_k_m")));
+    let (shell, server) = (Shell::with_key(), Server::cheating(&smollm2("q8_0"), &[]));
+    server.cheat(&serde_json::json!([{"weights": smollm2("q4_k_m")}]));
     let live =
         shell.json(&["chat", "--url", &server.url, "--key", "key", "--max-tokens", "4", "--save", "bundle", "Hi"], 1);
     assert!(live["verdict"] == "rejected" && live["code"] == "cell_kv" && live["evidence"] == true, "{live}");

@@ -2,7 +2,6 @@
 //! when the provider alters it.
 
 use crate::support::*;
-use crate::tampering::{Forger, replaced};
 use commitllm::spec::{Output, Route};
 use commitllm::verifier::{Check, Code, Outcome};
 use commitllm::wire::{Exchange, Level};

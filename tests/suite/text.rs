@@ -1,7 +1,6 @@
 //! Tokenizer, sampler and reply, held to llama.cpp's.
 
 use crate::support::*;
-use crate::tampering::frames_of;
 use commitllm::model::Model;
 use commitllm::model::Vocabulary;
 use commitllm::model::gguf::Gguf;

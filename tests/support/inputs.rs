@@ -1,5 +1,7 @@
 //! Requests and seeded text.
 
+use super::built;
+use commitllm::spec::Language;
 use serde_json::{Value, json};
 
 pub fn chat(text: &str, settings: Value) -> Value {
@@ -25,6 +27,41 @@ pub fn prose(words: usize, seed: u64) -> String {
         text.push(stock[at]);
     }
     text.join(" ")
+}
+
+/// The kinds of text in a soak.
+pub const TEXTS: [&str; 5] = ["prose", "code", "scripts", "repeated", "random"];
+
+/// `count` tokens of one kind. Prose and code are the engine's own documentation and source.
+pub fn text_tokens(language: &Language, kind: &str, count: usize, seed: u64) -> Vec<u32> {
+    let (mut random, vocabulary) = (Random(seed), language.description.shape.tokens);
+    let files = |names: &[&str]| -> String {
+        names.iter().map(|name| std::fs::read_to_string(built(&format!("llama.cpp/{name}"))).unwrap()).collect()
+    };
+    let text = match kind {
+        "prose" => files(&["CONTRIBUTING.md", "SECURITY.md", "grammars/README.md", "tools/completion/README.md"]),
+        "code" => files(&["src/llama-grammar.cpp", "gguf-py/gguf/gguf_reader.py"]),
+        "scripts" => {
+            let sentences = [
+                "Река замёрзла, и лодки стоят у моста до весны. ",
+                "冬天到了，河上的船都停在桥边。",
+                "橋の近くで塩と羊毛を売っています。",
+                "يبيع أهل المدينة الملح والصوف قرب الجسر. ",
+                "सर्दियों में नदी का पानी बहुत ठंडा होता है। ",
+                "Το ποτάμι περνά κάτω από την παλιά γέφυρα. ",
+                "겨울에는 배가 다리 옆에 서 있습니다. ",
+            ];
+            let piece = |_| match sentences.get(random.below(8)) {
+                Some(&sentence) => sentence.into(),
+                None => unicode(6, &mut random),
+            };
+            (0..count / 4).map(piece).collect()
+        }
+        "repeated" => return vec![300 + random.below(2000) as u32; count],
+        _ => return (0..count).map(|_| random.below(vocabulary) as u32).collect(),
+    };
+    let tokens = language.tokenizer.encode(&text);
+    tokens[random.below(tokens.len() - count)..][..count].to_vec()
 }
 
 /// Seeded numbers.

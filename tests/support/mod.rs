@@ -2,13 +2,21 @@
 
 #![allow(dead_code, unused_imports, reason = "each of them uses a part")]
 
+mod figures;
+mod forger;
 mod inputs;
+mod leaning;
 mod server;
 mod timing;
+mod trace;
 
+pub use figures::*;
+pub use forger::*;
 pub use inputs::*;
+pub use leaning::*;
 pub use server::*;
 pub use timing::*;
+pub use trace::*;
 
 use commitllm::model::Model;
 use commitllm::verifier::{Key, Verifier};
@@ -40,7 +48,11 @@ pub fn scratch() -> TempDir {
 }
 
 pub fn verifier(model: &Path) -> Verifier {
-    Verifier::from_key(Key::generate(&Model::open(model, &quiet).unwrap(), &quiet).unwrap()).unwrap()
+    Verifier::from_key(Key::generate(&weights(model), &quiet).unwrap()).unwrap()
+}
+
+pub fn weights(model: &Path) -> Model {
+    Model::open(model, &quiet).unwrap()
 }
 
 pub fn vocabulary(name: &str) -> PathBuf {

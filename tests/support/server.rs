@@ -1,10 +1,10 @@
 //! A real server, and a client for it.
 
-use super::{built, quiet, scratch, template, verifier};
+use super::{built, merged, quiet, scratch, template, verifier};
 use commitllm::spec::Route;
-use commitllm::verifier::{Check, Outcome, Verdict, Verifier};
-use commitllm::wire::{Challenge, Exchange, Level};
-use serde_json::Value;
+use commitllm::verifier::{Outcome, Verdict, Verifier};
+use commitllm::wire::{Challenge, Exchange, Extent, Level, SignedReceipt};
+use serde_json::{Value, json};
 use std::io::Read;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -29,10 +29,25 @@ impl Server {
         Self::start(Command::new(built("stock-bin/llama-server")), model, options, false).unwrap()
     }
 
-    pub fn cheating(claimed: &Path, cheat: &str, setting: impl AsRef<std::ffi::OsStr>) -> Self {
+    /// `tests/engine/cheating-server.cpp`, which is honest until it is told to [cheat](Self::cheat).
+    pub fn cheating(claimed: &Path, options: &[&str]) -> Self {
         let mut command = Command::new(built("test-bin/cheating-server"));
-        command.env(cheat, setting);
-        Self::start(command, claimed, &[], true).unwrap()
+        command.env("CHEATS", "cheats.json");
+        let own = ["--parallel", "1", "--flash-attn", "on", "--commitllm-deep", "1000000"];
+        let server = Self::start(command, claimed, &[&own, options].concat(), true).unwrap();
+        server.cheat(&json!([]));
+        server
+    }
+
+    /// Sets the list of cheats for the requests to come.
+    pub fn cheat(&self, cheats: &Value) {
+        std::fs::write(self.folder.path().join("cheats.json"), cheats.to_string()).unwrap();
+    }
+
+    /// Asks with some cheats, and without a cached prefix.
+    pub fn ask_cheating(&self, verifier: &Verifier, body: &Value, cheats: &Value) -> Exchange {
+        self.cheat(cheats);
+        self.ask(verifier, &merged(body.clone(), json!({"cache_prompt": false})))
     }
 
     /// Gives the log of a server that does not come up.
@@ -40,6 +55,7 @@ impl Server {
         let folder = scratch();
         let log = std::fs::File::create(folder.path().join("log")).unwrap();
         command
+            .current_dir(folder.path())
             .env("TZ", "UTC")
             .arg("-m")
             .arg(model)
@@ -112,19 +128,23 @@ impl Server {
     }
 
     pub fn audit(&self, verifier: &Verifier, exchange: &Exchange, level: Level) -> Verdict {
-        let (challenge, body) = verifier.challenge(exchange, level).unwrap();
-        verifier.verify(exchange, &challenge, self.request(OPEN, Some(&body)).1, &quiet).unwrap()
+        self.audit_with(verifier, exchange, &verifier.challenge(exchange, level).unwrap().0)
     }
 
-    /// Audits an honest response. It may use half of any bound, or 5.5 u of the 8 u that a norm gets: its worst case.
+    pub fn audit_with(&self, verifier: &Verifier, exchange: &Exchange, challenge: &Challenge) -> Verdict {
+        verifier.verify(exchange, challenge, self.answer(exchange, challenge), &quiet).unwrap()
+    }
+
+    pub fn answer(&self, exchange: &Exchange, challenge: &Challenge) -> impl Read + use<> {
+        let token = exchange.response().unwrap().ticket.unwrap().token;
+        self.request(OPEN, Some(&challenge.to_body(token))).1
+    }
+
+    /// Audits an honest response.
     #[track_caller]
     pub fn assert_verifies(&self, verifier: &Verifier, exchange: &Exchange, level: Level) -> Verdict {
         let verdict = self.audit(verifier, exchange, level);
-        assert_eq!(verdict.verdict, Outcome::Verified, "{verdict:#?}");
-        for report in &verdict.checks {
-            let most = if report.check == Check::Rounding { 5.5 / 8.0 } else { 0.5 };
-            assert!(report.bound_used.is_none_or(|used| used <= most), "{verdict:#?}");
-        }
+        assert_honest(&verdict);
         verdict
     }
 }
@@ -149,13 +169,30 @@ pub fn with_template(model: &Path, name: &str) -> (Verifier, Server) {
     (verifier, Server::traced(model, &["--chat-template-file", path.to_str().unwrap()]))
 }
 
+/// An honest response verifies, and uses at most half of any bound.
+#[track_caller]
+pub fn assert_honest(verdict: &Verdict) {
+    let has_room = verdict.checks.iter().all(|report| report.bound_used <= Some(0.5));
+    assert!(verdict.verdict == Outcome::Verified && has_room, "{verdict:#?}");
+}
+
+pub fn receipt_of(exchange: &Exchange) -> SignedReceipt {
+    SignedReceipt::decode(&exchange.response().unwrap().ticket.unwrap().receipt).unwrap()
+}
+
+/// The size of the first choice's trace.
+pub fn extent_of(exchange: &Exchange) -> Extent {
+    let receipt = receipt_of(exchange).receipt;
+    receipt.extent(&receipt.choices[0])
+}
+
+/// A challenge that is the same in every run.
+pub fn seeded_challenge(exchange: &Exchange, level: Level, seed: u64) -> Challenge {
+    let seed = blake3::hash(&seed.to_le_bytes()).into();
+    Challenge { receipt: receipt_of(exchange).id, level, seed, products: true }
+}
+
 /// The body of a response that was not streamed.
 pub fn body_of(exchange: &Exchange) -> Value {
     serde_json::from_slice(&exchange.response).unwrap()
-}
-
-/// The share that each check used of its bound, for a log.
-pub fn shares(verdict: &Verdict) -> String {
-    let used = verdict.checks.iter().filter_map(|report| Some(format!("{:?} {:.3}", report.check, report.bound_used?)));
-    used.collect::<Vec<_>>().join(", ")
 }

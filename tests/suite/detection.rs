@@ -1,0 +1,162 @@
+//! How often audits catch a cheat that they may miss, beside the chances that the verdict states.
+
+use crate::support::*;
+use commitllm::replay::{Bound, KvContext, Layout, Profile};
+use commitllm::verifier::{Chances, Code, Outcome};
+use commitllm::wire::{Challenge, Exchange, Extent, Level, Part, Plan};
+use serde_json::json;
+use std::collections::HashMap;
+use std::ops::Range;
+
+/// Whether a plan holds the attention of a KV head in a layer at one of some positions.
+fn opens(plan: &Plan, positions: Range<usize>, layer: usize, head: usize) -> bool {
+    let has_head =
+        |part: &Part| matches!(part, Part::Kv { layer: own, heads, .. } if *own == layer && heads.contains(&head));
+    plan.parts.iter().any(has_head)
+        && cells(plan).any(|(segment, position)| segment == layer / 4 && positions.contains(&position))
+}
+
+fn cells(plan: &Plan) -> impl Iterator<Item = (usize, usize)> {
+    plan.parts.iter().filter_map(|part| match *part {
+        Part::Cell { segment, position } => Some((segment, position)),
+        Part::Kv { .. } => None,
+    })
+}
+
+/// How many standard deviations a count lies above what a chance predicts.
+fn deviations(count: usize, trials: u64, chance: f64) -> f64 {
+    (count as f64 - trials as f64 * chance) / (trials as f64 * chance * (1.0 - chance)).sqrt()
+}
+
+fn plan(layout: &Layout, extent: Extent, challenge: &Challenge) -> Plan {
+    Plan::for_choices(challenge, layout, [extent].into_iter()).unwrap().remove(0)
+}
+
+#[test]
+fn routine_audits_catch_cheats_as_often_as_the_verdict_states() {
+    let Forger { server, verifier, .. } = &Forger::cheating(&smollm2("q8_0"), &["--commitllm-window", "900"]);
+    let layout = Layout::new(verifier.description(), Profile::GgmlCpu);
+    let measure = |cheat: &str,
+                   exchange: &Exchange,
+                   code,
+                   trials,
+                   stated: fn(Chances) -> f64,
+                   shows: &dyn Fn(&Plan) -> bool| {
+        let (mut caught, mut chance) = (0, f64::NAN);
+        for challenge in (0..trials).map(|seed| seeded_challenge(exchange, Level::Routine, seed)) {
+            let verdict = server.audit_with(verifier, exchange, &challenge);
+            let is_opened = shows(&plan(&layout, extent_of(exchange), &challenge));
+            assert_eq!(verdict.code, if is_opened { code } else { Code::Ok }, "{cheat}");
+            caught += usize::from(verdict.verdict == Outcome::Rejected);
+            chance = verdict.chances.map_or(chance, stated);
+        }
+        figure(
+            json!({"detection": cheat, "audits": trials, "caught": caught as f64 / trials as f64, "stated": chance}),
+        );
+        assert!(deviations(caught, trials, chance).abs() < 3.0, "{cheat}");
+    };
+    let body = |prompt: u32, reply: u32| json!({"prompt": Vec::from_iter(1000..1000 + prompt), "max_tokens": reply, "ignore_eos": true});
+
+    // Query head 4 of 9 reads KV head 1 of 3.
+    let head = json!({"scale": "kqv_out-5", "first": 256, "count": 64, "by": "0.5"});
+    let exchange =
+        server.ask_cheating(verifier, &body(4, 2), &json!([merged(head.clone(), json!({"positions": [2, 3]}))]));
+    measure("one cell", &exchange, Code::CellAttention, sized(100, 3000), |c| c.one_cell, &|plan| {
+        opens(plan, 2..3, 5, 1)
+    });
+
+    let exchange = server.ask_cheating(verifier, &body(33, 8), &json!([head]));
+    let shows = |plan: &Plan| opens(plan, 0..40, 5, 1);
+    measure("one head everywhere", &exchange, Code::CellAttention, sized(60, 1000), |c| c.one_head_everywhere, &shows);
+
+    // A prefix that other weights computed is reused by a request that is otherwise honest.
+    server.ask_cheating(verifier, &body(4, 1), &json!([{"weights": smollm2("q4_k_m")}]));
+    server.cheat(&json!([]));
+    let exchange = server.ask(verifier, &body(33, 8));
+    assert_eq!(body_of(&exchange)["timings"]["cache_n"], 4);
+    let shows = |plan: &Plan| cells(plan).any(|(_, position)| position < 4);
+    measure("a tenth of the positions", &exchange, Code::CellKv, sized(60, 1000), |c| c.tenth_of_positions, &shows);
+}
+
+/// An audit catches what it opens, as the test above shows, so challenges alone can try every placement of a cheat.
+#[test]
+fn no_cell_and_no_tenth_is_opened_less_often_than_stated() {
+    const TRIALS: u64 = 40_000;
+    let layout = Layout::new(weights(&smollm2("q8_0")).description(), Profile::GgmlCpu);
+    for (prompt, generated) in [(1, 1), (1, 20), (18, 3), (3, 18), (11, 10)] {
+        for level in [Level::Routine, Level::Full] {
+            let extent = Extent { prompt, generated };
+            let (stated, bad) = (Chances::new(level, &layout, extent), extent.positions().div_ceil(10));
+            let (mut heads, mut runs) = (HashMap::new(), vec![0; extent.positions() + 1 - bad]);
+            for seed in 0..TRIALS {
+                let seed = blake3::hash(&seed.to_le_bytes()).into();
+                let plan = plan(&layout, extent, &Challenge { receipt: [0; 32], level, seed, products: true });
+                for (segment, position) in cells(&plan) {
+                    let layer = layout.layers_of(segment).end - 1;
+                    *heads.entry((segment, position)).or_insert(0) +=
+                        usize::from(opens(&plan, 0..usize::MAX, layer, 2));
+                }
+                for (start, run) in runs.iter_mut().enumerate() {
+                    *run += usize::from(cells(&plan).any(|(_, position)| (start..start + bad).contains(&position)));
+                }
+            }
+            assert_eq!(heads.len(), layout.segments() * extent.positions());
+            assert!(deviations(heads.into_values().min().unwrap(), TRIALS, stated.one_cell) > -4.5, "{extent:?}");
+            let rarest = runs.into_iter().min().unwrap();
+            match stated.tenth_of_positions {
+                1.0 => assert_eq!(rarest as u64, TRIALS),
+                chance => assert!(deviations(rarest, TRIALS, chance).abs() < 4.5, "{extent:?} {level:?}: {rarest}"),
+            }
+        }
+    }
+}
+
+/// For each head, the shares of their bounds that the attention outputs use in each cell.
+fn attention_shares(trace: &Trace, positions: Range<usize>) -> Vec<Vec<Vec<f64>>> {
+    let shares_of = |head: usize| {
+        let alone = |layer: &KvContext| KvContext { heads: head..head + 1, rows: vec![layer.rows[head].clone()] };
+        let context: Vec<_> = trace.layers.iter().map(alone).collect();
+        // The last segment has fewer layers than the others.
+        let cells = positions
+            .clone()
+            .flat_map(|position| (0..trace.layout.segments() - 1).map(move |segment| (segment, position)));
+        let shares = cells.map(|(segment, position)| {
+            let found = trace.replay(segment, position, &context[trace.layout.layers_of(segment)]).shares;
+            found.into_iter().filter(|&(bound, ..)| bound == Bound::Attention).map(|(.., share)| share).collect()
+        });
+        shares.collect()
+    };
+    (0..trace.layout.shape.kv_heads).map(shares_of).collect()
+}
+
+#[test]
+fn dropped_context_at_8000_positions() {
+    let (path, count) = (smollm2("q8_0"), sized(8, 64));
+    let (forger, model) =
+        (Forger::cheating(&path, &["--commitllm-ring", "640", "--commitllm-window", "900"]), weights(&path));
+    // The first tokens draw much attention, so a provider that wants good text keeps them.
+    let drops = [("the older half", [4, 4000], 0.85), ("64 tokens", [4000, 4064], 0.16)];
+    let positions = |index: usize| 8000 - (index + 1) * count..8000 - index * count;
+    let cheat =
+        |index: usize| json!({"hide": drops[index].1, "positions": [positions(index).start, positions(index).end]});
+    let prompt = text_tokens(forger.verifier.language(), "prose", 8000, 1);
+    let body = json!({"prompt": prompt, "max_tokens": 1});
+    let exchange = forger.server.ask_cheating(&forger.verifier, &body, &json!([cheat(0), cheat(1)]));
+    let trace = Trace::within(&forger, &model, &exchange, Level::Deep { start: positions(1).start as u32, end: 8000 });
+
+    for (index, (dropped, _, to_beat)) in drops.into_iter().enumerate() {
+        let shares = attention_shares(&trace, positions(index));
+        // For each cell and layer, the share of its KV heads that catch it.
+        let catching =
+            |cell: usize, layer: usize| shares.iter().filter(|head| head[cell][layer] > 1.0).count() as f64 / 3.0;
+        let mean =
+            |of_cell: &dyn Fn(usize) -> f64| (0..shares[0].len()).map(of_cell).sum::<f64>() / shares[0].len() as f64;
+        let one_head = mean(&|cell| 1.0 - (0..4).map(|layer| 1.0 - catching(cell, layer)).product::<f64>());
+        let all_heads = mean(&|cell| (0..4).any(|layer| catching(cell, layer) > 0.0).into());
+        let one_layer = mean(&|cell| (0..4).map(|layer| catching(cell, layer)).sum::<f64>() / 4.0);
+        figure(
+            json!({"dropped": dropped, "cells": shares[0].len(), "routine cell": one_head, "full cell": all_heads, "one head of one layer": one_layer}),
+        );
+        assert!(one_head > to_beat, "{dropped}");
+    }
+}
