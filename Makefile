@@ -15,16 +15,19 @@ SOURCE := $(abspath $(or $(LLAMA_CPP_DIR),$(PINNED)))
 ENGINE := $(CACHE)/engine-$(firstword $(shell echo '$(SOURCE)' | cksum))
 MODELS := $(CACHE)/models-$(call digest,scripts/convert_smollm2.py)
 SYNTHETIC := $(CACHE)/synthetic-$(call digest,scripts/synthetic.py)
+TOOLKIT := $(CACHE)/cuda-12.9
+CUDACXX ?= $(TOOLKIT)/bin/nvcc
 
 export PATH := $(VENV)/bin:$(PATH)
 export LLAMA_CPP_DIR
 
 SMOLLM2 := $(foreach type,f16 q8_0 q4_k_m,build/models/smollm2-135m-$(type).gguf)
 PURE := q8_0 q6_k q5_k q5_0 q4_k q4_0
-TEST_MODELS := $(foreach name,mixed adapter wide-f16 wide-q8_0 wide-q4_k_m small-f16 $(PURE:%=pure-%),build/synthetic/$(name).gguf)
+GPU_MODELS := $(foreach name,mixed mixed-quantised wide-q8_0 wide-q4_k_m small-f16 $(PURE:%=pure-%),build/synthetic/$(name).gguf)
+TEST_MODELS := $(GPU_MODELS) build/synthetic/adapter.gguf build/synthetic/wide-f16.gguf build/models/smollm2-135m-q4_0.gguf
 SOAK_MODELS := $(foreach type,f16 q8_0 q4_k_m,build/synthetic/70b-$(type).gguf)
 
-.PHONY: all rust engine test-engine stock-engine test-setup test demo soak mutants bench lint header clean
+.PHONY: all rust engine test-engine stock-engine test-setup test demo soak mutants fuzz cuda-check gpu-kit gpu-models gpu-test bench lint header clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .SECONDARY:
@@ -56,11 +59,27 @@ test: test-setup
 
 soak: test-setup $(SOAK_MODELS)
 	rm -f build/figures.jsonl
-	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture cheats:: splices:: soak:: detection:: tolerance::
+	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture cheats:: splices:: soak:: detection:: tolerance:: cuda::trained
 	$(VENV)/bin/python scripts/plot.py build/figures.jsonl docs/bounds.svg
 
 mutants: test-setup
 	$(VENV)/bin/python scripts/mutants.py $(CACHE)/mutants
+
+fuzz:
+	fuzz/run
+
+# Compiles the CUDA files that the patch adds or touches. It needs no GPU.
+cuda-check: rust | $(VENV)/ready $(SOURCE)/CMakeLists.txt $(CUDACXX)
+	@CUDA=ON CUDACXX=$(CUDACXX) CUDAARCHS=80-virtual scripts/engine.sh patched $(SOURCE) $(ENGINE)/cuda build/bin \
+		$(shell sed -n 's|^+++ b/\(ggml/src/ggml-cuda\)/\(.*\.cu\)$$|\1/CMakeFiles/ggml-cuda.dir/\2.o|p' engine-patches/llama.cpp/commitllm.patch)
+
+gpu-kit: rust | $(VENV)/ready $(SOURCE)/CMakeLists.txt
+	scripts/gpu.sh kit $(SOURCE) $(VENV)
+
+gpu-models: $(GPU_MODELS) build/synthetic/8b-q4_k_m.gguf
+
+gpu-test:
+	scripts/gpu.sh $(STEPS)
 
 bench: all test-engine stock-engine build/synthetic/8b-q4_k_m.gguf
 	cargo bench --locked --bench text --bench end_to_end
@@ -74,7 +93,7 @@ lint: test-engine
 	$(VENV)/bin/mypy --strict scripts
 	$(VENV)/bin/shellcheck .ci/run scripts/*.sh tests/*.sh
 	$(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy -p $(ENGINE)/patched/build \
-		$(ENGINE)/patched/tests/*.cpp $(ENGINE)/patched/source/src/llama-commitllm.cpp
+		$(ENGINE)/patched/tests/*.cpp $(ENGINE)/patched/source/src/llama-commitllm*.cpp
 
 header:
 	UPDATE_HEADER=1 cargo test --release --locked -p commitllm-capi --test header
@@ -86,6 +105,10 @@ $(VENV)/ready:
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -r scripts/requirements.txt
 	touch $@
+
+$(TOOLKIT)/bin/nvcc:
+	micromamba create -y -q -p $(TOOLKIT) -c conda-forge cuda-version=12.9 cuda-nvcc-tools cuda-nvcc-impl \
+		cuda-cudart-dev cuda-cudart-static libcublas-dev cuda-cccl cuda-driver-dev
 
 $(PINNED)/CMakeLists.txt: | $(VENV)/ready
 	rm -rf $(PINNED) $(PINNED).part && mkdir $(PINNED).part
@@ -114,6 +137,13 @@ $(CACHE)/%-q4_k_m.gguf: $(CACHE)/%-f16.gguf | engine
 MIXED := attn_q=q4_k attn_k=q5_0 attn_v=f16 blk.[0-2].attn_output=q5_k blk.[3-5].attn_output=q4_0 ffn_gate=q4_0 ffn_up=q8_0 ffn_down=q6_k
 $(SYNTHETIC)/mixed.gguf: $(SYNTHETIC)/small-f16.gguf | engine
 	$(call quantize,$(MIXED:%=--tensor-type '%') --token-embedding-type q5_k --output-tensor-type q4_k,Q8_0)
+
+$(SYNTHETIC)/mixed-quantised.gguf: $(SYNTHETIC)/small-f16.gguf | engine
+	$(call quantize,$(patsubst %,--tensor-type '%',$(subst =f16,=q4_k,$(MIXED))) --output-tensor-type q4_k,Q8_0)
+
+# Only this matrix of SmolLM2 has rows that suit K-quants.
+$(MODELS)/smollm2-135m-q4_0.gguf: $(MODELS)/smollm2-135m-f16.gguf | engine
+	$(call quantize,--tensor-type ffn_down=q5_k,Q4_0)
 
 $(PURE:%=$(SYNTHETIC)/pure-%.gguf): $(SYNTHETIC)/pure-%.gguf: $(SYNTHETIC)/small-f16.gguf | engine
 	$(call quantize,--pure,$*)

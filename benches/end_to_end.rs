@@ -1,12 +1,12 @@
 //! `make bench`: traced against stock generation, and keygen, open and verify, through the real server.
-//! Arguments, if any, pick the models whose names contain them.
+//! Arguments, if any, pick the models whose names contain them. `make gpu-test` sets `GPU`, for longer runs.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
 
 use commitllm::math::Isa;
 use commitllm::model::Model;
-use commitllm::replay::{Layout, PAGE_POSITIONS, Profile};
+use commitllm::replay::{PAGE_POSITIONS, Profile};
 use commitllm::spec::Route;
 use commitllm::verifier::{Key, Outcome, Verifier};
 use commitllm::wire::{Exchange, Level, SignedReceipt};
@@ -24,6 +24,10 @@ struct Subject {
     prefill: (usize, usize),
 }
 
+fn on_gpu() -> bool {
+    std::env::var_os("GPU").is_some()
+}
+
 fn row(label: &str, figures: String) {
     println!("  {label:<34}{figures}");
 }
@@ -37,9 +41,10 @@ fn keygen(subject: &Subject) -> Verifier {
     Model::open(&subject.path, &quiet).unwrap();
     let (reading, model) = timed(|| Model::open(&subject.path, &quiet).unwrap());
     let (folding, key) = timed(|| Key::generate(&model, &quiet).unwrap().encode());
-    let (loading, verifier) = timed(|| Verifier::from_key(Key::decode(&key).unwrap()).unwrap());
+    let (loading, mut verifier) = timed(|| Verifier::from_key(Key::decode(&key).unwrap()).unwrap());
     row("keygen, all cores", format!("{:.2} s ({reading:.2} s of it identity and norms)", reading + folding));
     row("key", format!("{:.1} MB, loads in {:.0} ms", key.len() as f64 / 1e6, 1e3 * loading));
+    verifier.policy.allowed_profile = if on_gpu() { Profile::GgmlCuda } else { Profile::GgmlCpu };
     verifier
 }
 
@@ -48,7 +53,10 @@ fn servers(subject: &Subject) -> [Server; 2] {
     let options = ["--ctx-size", "4096", "--cache-ram", "0"];
     [
         Server::stock(&subject.path, &options),
-        Server::traced(&subject.path, &[&options[..], &["--commitllm-ring", "1536"]].concat()),
+        Server::traced(
+            &subject.path,
+            &[&options[..], &["--commitllm-ring", if on_gpu() { "12288" } else { "1536" }]].concat(),
+        ),
     ]
 }
 
@@ -147,7 +155,7 @@ fn run(subject: &Subject) {
         timed(|| servers[0].send(Route::Completion, json!({"prompt": text, "max_tokens": 1}).to_string().into()));
     let exchange = servers[1].ask(&verifier, &json!({"prompt": text[..969], "max_tokens": 32, "ignore_eos": true}));
     let receipt = SignedReceipt::decode(&exchange.response().unwrap().ticket.unwrap().receipt).unwrap().receipt;
-    let (extent, layout) = (receipt.extent(&receipt.choices[0]), Layout::new(verifier.description(), Profile::GgmlCpu));
+    let (extent, layout) = (receipt.extent(&receipt.choices[0]), verifier.layout_of(&receipt));
     let pages = (extent.pages() * PAGE_POSITIONS * layout.position_bytes()) as f64 / extent.positions() as f64;
     let draws = receipt.choices[0].draw_bytes as f64 / extent.generated as f64;
     println!(
@@ -168,8 +176,8 @@ fn main() {
         name: "8B shape Q4_K_M",
         path: synthetic("8b-q4_k_m"),
         starts: 2,
-        decode: (6, 16),
-        prefill: (2, 128),
+        decode: if on_gpu() { (6, 256) } else { (6, 16) },
+        prefill: if on_gpu() { (5, 2048) } else { (2, 128) },
     };
     for subject in
         [small("SmolLM2 Q8_0", "q8_0"), small("SmolLM2 Q4_K_M", "q4_k_m"), small("SmolLM2 F16", "f16"), large]

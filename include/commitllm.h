@@ -44,9 +44,6 @@
 // The LM head. Its layer is the number of layers.
 #define CL_MATRIX_HEAD 8
 
-// Another matrix's hook records this input, so this one's may be left out.
-#define CL_INPUT_NONE 0
-
 // Floats.
 #define CL_INPUT_F32 1
 
@@ -104,7 +101,7 @@ typedef enum cl_outcome {
 } cl_outcome;
 
 // One forward pass. Its hooks neither allocate, wait nor hash, and pass over rows that are not traced. A hook that
-// is left out or given wrong data breaks the batch's traces, which the next cl_sample reports.
+// is left out or given wrong data breaks the batch's traces, which the next cl_sample or cl_commit reports.
 typedef struct cl_batch cl_batch;
 
 // An opening under way. It is served to its end, whenever its receipt's window closes.
@@ -147,6 +144,8 @@ typedef struct cl_provider_config {
   const char *model_name;
   // The operator's own chat template, as Jinja source. Clients have to pin it. Default: the model's.
   const char *chat_template;
+  // The numerics profile: "ggml-cpu" or "ggml-cuda". Default: the first.
+  const char *profile;
   // Holds the ring and the signing key, and is created if need be. Required.
   const char *directory;
   // The size of the ring. Default: 4 GiB.
@@ -167,8 +166,12 @@ typedef struct cl_matmul {
   uint32_t layer;
   // A CL_MATRIX_ constant.
   uint32_t matrix;
+  // The first matrix that reads the same input with the same weight type. Only its hook is needed.
+  uint32_t first;
   // A CL_INPUT_ constant: the form in which cl_trace_matmul takes its input.
   uint32_t input;
+  // Bytes in one row's record, as cl_trace_records takes it.
+  uint32_t record_size;
   // Whether cl_trace_residual wants the residual from which this matmul's input is normed.
   bool wants_residual;
 } cl_matmul;
@@ -205,6 +208,8 @@ typedef struct cl_policy {
   const uint8_t *signer;
   // A provider's own chat template to expect, as Jinja source. Default: the model's.
   const char *chat_template;
+  // A numerics profile to accept beside "ggml-cpu", such as "ggml-cuda". Default: none.
+  const char *allow_profile;
   // The least time for which a receipt must stay open. Default: 30.
   uint32_t min_window_seconds;
   // The smallest context that may end a reply early. Default: only the model's own.
@@ -250,7 +255,9 @@ enum cl_status cl_batch_begin(const struct cl_provider *provider,
                               size_t row_count,
                               struct cl_batch **batch);
 
-// Ends and frees a batch once all its hooks have returned. `computed` is false if the pass failed.
+// Ends and frees a batch once all its hooks have returned. `computed` is false if the pass failed. Batches end in
+// the order in which they began. Until then the engine may begin others and call cl_sample, but not cl_commit or
+// cl_request_fork for their sequences.
 enum cl_status cl_batch_end(struct cl_batch *batch, bool computed);
 
 // Records a matmul's input. `input` holds `input_size` bytes: row after row as the kernel's own quantiser makes it,
@@ -262,6 +269,16 @@ enum cl_status cl_trace_matmul(const struct cl_batch *batch,
                                size_t row_count,
                                const void *input,
                                size_t input_size);
+
+// In place of cl_trace_matmul, takes finished records, such as a device makes: `records_size` bytes in host memory,
+// row after row, in the form that the protocol gives for the provider's profile.
+enum cl_status cl_trace_records(const struct cl_batch *batch,
+                                uint32_t layer,
+                                uint32_t matrix,
+                                const struct cl_row *rows,
+                                size_t row_count,
+                                const void *records,
+                                size_t records_size);
 
 // Records an attention block's new K (after RoPE) and V, as the f16 bits that the cache holds. Each array has `count`
 // elements: row after row, head after head.

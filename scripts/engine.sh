@@ -5,6 +5,7 @@
 #
 # SOURCE is only read. Files reach WORK only when their content changed, so a
 # second run, or a run from another checkout, compiles nothing.
+# CUDA=ON builds that back end too. A TARGET that is an object file is only compiled.
 set -euo pipefail
 
 flavour=$1 source=$2 work=$3 destination=$4
@@ -14,7 +15,7 @@ patch=$root/engine-patches/llama.cpp/commitllm.patch
 options=(
     -G Ninja -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=OFF -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
     -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
-    -DGGML_METAL=OFF -DGGML_BLAS=OFF
+    -DGGML_METAL=OFF -DGGML_BLAS=OFF "-DGGML_CUDA=${CUDA:-OFF}"
 )
 mkdir -p "$work" "$destination"
 
@@ -47,5 +48,5 @@ fi
 ninja -C "$work/build" -j "${JOBS:-$(nproc)}" "$@" |
     sed -u '/Entering directory/d; /Provisioning UI assets/d; /^CMake Warning at .*ui-assets/,/^-- /d'
 for target in "$@"; do
-    cmake -E copy_if_different "$work/build/bin/$target" "$destination"
+    [[ $target == *.o ]] || cmake -E copy_if_different "$work/build/bin/$target" "$destination"
 done

@@ -8,7 +8,7 @@ use std::ffi::c_void;
 use std::mem::offset_of;
 
 /// One forward pass. Its hooks neither allocate, wait nor hash, and pass over rows that are not traced. A hook that
-/// is left out or given wrong data breaks the batch's traces, which the next cl_sample reports.
+/// is left out or given wrong data breaks the batch's traces, which the next cl_sample or cl_commit reports.
 pub struct cl_batch(Batch);
 
 /// What one row of a batch is.
@@ -28,6 +28,12 @@ const _: () = assert!(
         && offset_of!(cl_row, token) == offset_of!(Row, token)
 );
 
+fn matrix_of(layer: u32, matrix: u32) -> ffi::Result<Matrix> {
+    let role = MATRICES.iter().position(|&known| known == matrix);
+    let role = role.ok_or_else(|| Failure::argument("`matrix` is no CL_MATRIX_ constant"))?;
+    Ok(Matrix { layer: layer as usize, role: Role::ALL[role] })
+}
+
 /// Announces a forward pass. `*batch` is null if no row is traced. It may wait, for the hashing thread or the ring.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_batch_begin(
@@ -45,7 +51,9 @@ pub unsafe extern "C" fn cl_batch_begin(
     }
 }
 
-/// Ends and frees a batch once all its hooks have returned. `computed` is false if the pass failed.
+/// Ends and frees a batch once all its hooks have returned. `computed` is false if the pass failed. Batches end in
+/// the order in which they began. Until then the engine may begin others and call cl_sample, but not cl_commit or
+/// cl_request_fork for their sequences.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_batch_end(batch: *mut cl_batch, computed: bool) -> cl_status {
     ffi::guard(|| {
@@ -71,16 +79,29 @@ pub unsafe extern "C" fn cl_trace_matmul(
 ) -> cl_status {
     // SAFETY: the caller's contract.
     ffi::guard(|| unsafe {
-        let role = MATRICES
-            .iter()
-            .position(|&known| known == matrix)
-            .ok_or_else(|| Failure::argument("`matrix` is no CL_MATRIX_ constant"))?;
         let (rows, input) =
             (ffi::slice(rows.cast(), row_count, "rows")?, ffi::slice(input.cast(), input_size, "input")?);
-        ffi::shared(batch, "batch")?
-            .0
-            .matmul(Matrix { layer: layer as usize, role: Role::ALL[role] }, rows, input)
-            .map_err(Failure::argument)
+        ffi::shared(batch, "batch")?.0.matmul(matrix_of(layer, matrix)?, rows, input).map_err(Failure::argument)
+    })
+}
+
+/// In place of cl_trace_matmul, takes finished records, such as a device makes: `records_size` bytes in host memory,
+/// row after row, in the form that the protocol gives for the provider's profile.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_trace_records(
+    batch: *const cl_batch,
+    layer: u32,
+    matrix: u32,
+    rows: *const cl_row,
+    row_count: usize,
+    records: *const c_void,
+    records_size: usize,
+) -> cl_status {
+    // SAFETY: the caller's contract.
+    ffi::guard(|| unsafe {
+        let (rows, records) =
+            (ffi::slice(rows.cast(), row_count, "rows")?, ffi::slice(records.cast(), records_size, "records")?);
+        ffi::shared(batch, "batch")?.0.records(matrix_of(layer, matrix)?, rows, records).map_err(Failure::argument)
     })
 }
 

@@ -41,8 +41,6 @@ pub(crate) const MATRICES: [u32; 8] = [
     CL_MATRIX_HEAD,
 ];
 
-/// Another matrix's hook records this input, so this one's may be left out.
-pub const CL_INPUT_NONE: u32 = 0;
 /// Floats.
 pub const CL_INPUT_F32: u32 = 1;
 /// Blocks of 34 bytes: an f16 scale and 32 int8 codes.
@@ -64,6 +62,8 @@ pub struct cl_provider_config {
     pub model_name: *const c_char,
     /// The operator's own chat template, as Jinja source. Clients have to pin it. Default: the model's.
     pub chat_template: *const c_char,
+    /// The numerics profile: "ggml-cpu" or "ggml-cuda". Default: the first.
+    pub profile: *const c_char,
     /// Holds the ring and the signing key, and is created if need be. Required.
     pub directory: *const c_char,
     /// The size of the ring. Default: 4 GiB.
@@ -85,8 +85,12 @@ pub struct cl_matmul {
     pub layer: u32,
     /// A CL_MATRIX_ constant.
     pub matrix: u32,
+    /// The first matrix that reads the same input with the same weight type. Only its hook is needed.
+    pub first: u32,
     /// A CL_INPUT_ constant: the form in which cl_trace_matmul takes its input.
     pub input: u32,
+    /// Bytes in one row's record, as cl_trace_records takes it.
+    pub record_size: u32,
     /// Whether cl_trace_residual wants the residual from which this matmul's input is normed.
     pub wants_residual: bool,
 }
@@ -110,6 +114,7 @@ pub unsafe extern "C" fn cl_provider_new(
                 model_name: ffi::optional_text(given.model_name, "model_name")?
                     .map_or(defaults.model_name, String::from),
                 chat_template: ffi::optional_text(given.chat_template, "chat_template")?.map(String::from),
+                profile: ffi::optional_text(given.profile, "profile")?.map_or(Ok(defaults.profile), str::parse)?,
                 ring_bytes: if given.ring_bytes == 0 { defaults.ring_bytes } else { given.ring_bytes },
                 window: set(given.window_seconds)
                     .map_or(defaults.window, |seconds| Duration::from_secs(seconds.into())),
@@ -153,14 +158,17 @@ pub unsafe extern "C" fn cl_find_matmul(
                 .find_matrix(tensor)
                 .ok_or_else(|| Error::NotFound(format!("no matrix is named {tensor:?}")))?;
             let layout = provider.layout();
+            let stack = layout.stack_of(matrix).expect("every matrix is in a stack");
             Ok(cl_matmul {
                 layer: matrix.layer as u32,
                 matrix: MATRICES[matrix.role as usize],
-                input: layout.stack_led_by(matrix).map_or(CL_INPUT_NONE, |stack| match stack.rounding {
+                first: MATRICES[stack.matrices[0].role as usize],
+                input: match stack.format.roundings[0] {
                     Rounding::Float => CL_INPUT_F32,
-                    Rounding::Q8_0 => CL_INPUT_Q8_0,
                     Rounding::Q8K => CL_INPUT_Q8_K,
-                }),
+                    _ => CL_INPUT_Q8_0,
+                },
+                record_size: stack.record.len() as u32,
                 wants_residual: layout.stacks_of(matrix.layer)[0].matrices[0] == matrix
                     && layout.checkpoint_before(matrix.layer).is_some(),
             })

@@ -27,6 +27,8 @@ pub struct cl_policy {
     pub signer: *const u8,
     /// A provider's own chat template to expect, as Jinja source. Default: the model's.
     pub chat_template: *const c_char,
+    /// A numerics profile to accept beside "ggml-cpu", such as "ggml-cuda". Default: none.
+    pub allow_profile: *const c_char,
     /// The least time for which a receipt must stay open. Default: 30.
     pub min_window_seconds: u32,
     /// The smallest context that may end a reply early. Default: only the model's own.
@@ -113,7 +115,10 @@ unsafe fn with_policy(mut verifier: Verifier, policy: *const cl_policy) -> ffi::
         if let Some(source) = unsafe { ffi::optional_text(given.chat_template, "chat_template") }? {
             verifier.pin_template(source)?;
         }
+        // SAFETY: the caller's contract.
+        let allowed = unsafe { ffi::optional_text(given.allow_profile, "allow_profile") }?;
         verifier.policy = Policy {
+            allowed_profile: allowed.map_or(Ok(defaults.allowed_profile), str::parse)?,
             // SAFETY: the caller's contract.
             signer: unsafe { given.signer.cast::<[u8; 32]>().as_ref() }.copied(),
             min_window: if given.min_window_seconds == 0 {

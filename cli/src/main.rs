@@ -8,6 +8,7 @@ mod report;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Parser, Subcommand};
+use commitllm::replay::Profile;
 use commitllm::verifier::{Key, Outcome, Policy, Verdict, Verifier};
 use commitllm::wire::Bundle;
 use report::Bar;
@@ -76,6 +77,9 @@ struct Trust {
     /// Accept a reply that a server's context of at least this many tokens cut short
     #[arg(long, value_name = "TOKENS")]
     min_context: Option<u32>,
+    /// Also accept a numerics profile with wider bounds than the CPU's: ggml-cuda
+    #[arg(long, value_name = "NAME")]
+    allow_profile: Option<Profile>,
 }
 
 impl Trust {
@@ -93,8 +97,12 @@ impl Trust {
             verifier.pin_template(&std::fs::read_to_string(path).with_context(name)?).with_context(name)?;
         }
         let defaults = Policy::default();
-        verifier.policy =
-            Policy { signer: self.signer, min_context: self.min_context.unwrap_or(defaults.min_context), ..defaults };
+        verifier.policy = Policy {
+            signer: self.signer,
+            min_context: self.min_context.unwrap_or(defaults.min_context),
+            allowed_profile: self.allow_profile.unwrap_or(defaults.allowed_profile),
+            ..defaults
+        };
         Ok(verifier)
     }
 }

@@ -19,10 +19,15 @@ pub enum Operand {
         codes: Vec<i8>,
         /// One for each block.
         scales: Vec<f64>,
+        /// For each block, what the weights' offsets are multiplied by. Empty if that is its elements' exact sum.
+        sums: Vec<f64>,
+        /// Whether the kernel rounds the weights' own scales and offsets to `f16`.
+        half_weights: bool,
     },
 }
 
 /// An [`Operand`] on its grid.
+#[derive(Default)]
 pub struct GridInput {
     /// The elements, in units of 2^-`exponent`.
     pub values: Vec<i64>,
@@ -30,6 +35,10 @@ pub struct GridInput {
     pub codes: Vec<i8>,
     /// The scale of each block of codes, in the units of `values`.
     pub scales: Vec<i64>,
+    /// For each block that has a sum, how far that lies above its elements', in the units of `values`.
+    pub excess: Vec<i64>,
+    /// As in [`Operand::Blocks`].
+    pub half_weights: bool,
     /// Sets the grid.
     pub exponent: i64,
     /// The operand's Euclidean norm. If that is not finite, the values are all zero.
@@ -46,9 +55,16 @@ impl GridInput {
                 let snapped = snap(&values, &vec![1.0; values.len()], weight_bits);
                 Self { values: snapped.scales, scales: Vec::new(), ..snapped }
             }
-            Operand::Blocks { codes, scales } => {
-                let snapped = snap(&scales, &square_sums(&codes, scales.len()), weight_bits);
-                Self { values: expand(&codes, &snapped.scales), codes, ..snapped }
+            Operand::Blocks { codes, mut scales, sums, half_weights } => {
+                let (blocks, mut squares) = (scales.len(), square_sums(&codes, scales.len()));
+                // Each excess is one more element of the input.
+                for (block, (sum, codes)) in sums.iter().zip(codes.chunks(codes.len() / blocks)).enumerate() {
+                    scales.push(sum - scales[block] * codes.iter().map(|&code| f64::from(code)).sum::<f64>());
+                    squares.push(1.0);
+                }
+                let mut snapped = snap(&scales, &squares, weight_bits);
+                let excess = snapped.scales.split_off(blocks);
+                Self { values: expand(&codes, &snapped.scales), codes, excess, half_weights, ..snapped }
             }
         }
     }
@@ -72,8 +88,7 @@ vectorised! {
     /// Rounds the scales of blocks whose codes have the given sums of squares.
     fn snap(scales: &[f64], squares: &[f64], weight_bits: i64) -> GridInput {
         let norm = float::sum_of(scales, squares, |scale, square| scale * scale * square).sqrt();
-        let mut input =
-            GridInput { values: Vec::new(), codes: Vec::new(), scales: vec![0; scales.len()], exponent: 0, norm, error: 0.0 };
+        let mut input = GridInput { scales: vec![0; scales.len()], norm, ..GridInput::default() };
         if norm > 0.0 && norm.is_finite() {
             input.exponent = NORM_BITS - weight_bits - float::bit_length(norm);
             let (up, down) = (power_of_two(input.exponent), power_of_two(-input.exponent));

@@ -1,6 +1,6 @@
 //! The passes over one matrix of weights: exact products, row norms, and the fold for a key.
 
-use super::quant::{Unpacked, WeightType, decode_row, half_on_grid};
+use super::quant::{Fold, Unpacked, WeightType, decode_for_fold, decode_row, half_on_grid};
 use crate::math::codes::{GROUP, STRIDE, group_dots};
 use crate::math::field::{self, RowSum};
 use crate::math::grid::{GridInput, WEIGHT_EXPONENT};
@@ -25,8 +25,9 @@ pub struct WeightMatrix<'a> {
 struct Groups {
     codes: Vec<i8>,
     scales: Vec<i64>,
-    /// The sum of each group's elements.
+    /// What each group's offset is multiplied by. The two groups of a block that has an excess share their offset.
     sums: Vec<i64>,
+    half_weights: bool,
 }
 
 impl Groups {
@@ -35,7 +36,9 @@ impl Groups {
         codes.resize(codes.len().next_multiple_of(STRIDE), 0);
         let per_block = input.codes.len() / GROUP / input.scales.len();
         let scales = input.scales.iter().flat_map(|&scale| std::iter::repeat_n(scale, per_block)).collect();
-        Self { codes, scales, sums: input.values.chunks(GROUP).map(|group| group.iter().sum()).collect() }
+        let mut sums: Vec<i64> = input.values.chunks(GROUP).map(|group| group.iter().sum()).collect();
+        sums.iter_mut().step_by(per_block).zip(&input.excess).for_each(|(sum, excess)| *sum += excess);
+        Self { codes, scales, sums, half_weights: input.half_weights }
     }
 }
 
@@ -76,20 +79,30 @@ impl<'a> WeightMatrix<'a> {
         }
     }
 
-    /// The Euclidean norm of each row.
+    /// The Euclidean norm of each row. It is infinite where an offset is too large for a fold, although its weights
+    /// may cancel it.
     pub fn row_norms(self) -> Vec<f64> {
         let mut norms = vec![0.0; self.bytes.len() / self.row_bytes()];
-        self.tasks(TASK_BYTES.div_ceil(self.row_bytes()), &mut norms)
-            .for_each(|(part, norms)| part.for_each_row(|index, weights| norms[index] = norm(weights)));
+        self.tasks(TASK_BYTES.div_ceil(self.row_bytes()), &mut norms).for_each(|(part, norms)| {
+            let (mut scratch, mut weights) = (Unpacked::new(self.columns), vec![0; self.columns]);
+            for (row, result) in part.bytes.chunks_exact(self.row_bytes()).zip(norms) {
+                decode_row(self.kind, row, &mut scratch, &mut weights);
+                *result = norm(&weights, &scratch.offsets);
+            }
+        });
         norms
     }
 
     /// Adds `rᵀW` to `total`, in the field.
-    pub fn fold_into(self, r: &[u64], total: &mut [u64]) {
+    pub fn fold_into(self, fold: Fold, r: &[u64], total: &mut [u64]) {
         let count = r.len().div_ceil(rayon::current_num_threads());
         let parts = self.bytes.par_chunks(count * self.row_bytes()).zip(r.par_chunks(count)).map(|(bytes, r)| {
-            let mut sum = RowSum::new(self.columns);
-            Self { bytes, ..self }.for_each_row(|index, weights| sum.add(r[index], weights));
+            let (mut sum, mut entries) = (RowSum::new(fold.length()), vec![0; fold.length()]);
+            let mut scratch = Unpacked::new(self.columns);
+            for (row, &r) in bytes.chunks_exact(self.row_bytes()).zip(r) {
+                decode_for_fold(self.kind, fold, row, &mut scratch, &mut entries);
+                sum.add(r, &entries);
+            }
             sum.finish()
         });
         for part in parts.collect::<Vec<_>>() {
@@ -101,7 +114,10 @@ impl<'a> WeightMatrix<'a> {
 }
 
 vectorised! {
-    fn norm(weights: &[i64]) -> f64 {
+    fn norm(weights: &[i64], offsets: &[i64]) -> f64 {
+        if offsets.iter().fold(0, |all, offset| all | offset.unsigned_abs()) >> RowSum::ENTRY_BITS != 0 {
+            return f64::INFINITY;
+        }
         let squares = float::sum_of(weights, weights, |weight, _| weight as f64 * weight as f64);
         squares.sqrt() * float::power_of_two(-WEIGHT_EXPONENT)
     }
@@ -124,6 +140,9 @@ vectorised! {
         let mut dots = vec![0; row.scales.len()];
         for (product, bytes) in products.iter_mut().zip(matrix.bytes.chunks_exact(matrix.row_bytes())) {
             row.unpack(matrix.kind, bytes);
+            if input.half_weights {
+                row.round_to_halves();
+            }
             group_dots(&row.codes, &input.codes, &mut dots);
             let groups = row.scales.iter().zip(&dots).zip(&input.scales).zip(row.offsets.iter().zip(&input.sums));
             let terms = groups.map(|(((&scale, &dot), &input_scale), (&offset, &sum))| {

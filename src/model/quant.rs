@@ -101,6 +101,27 @@ impl Unpacked {
         }
     }
 
+    /// Rounds each scale and offset to the eleven bits of an `f16`, ties to even.
+    #[inline(always)]
+    pub fn round_to_halves(&mut self) {
+        for factor in self.scales.iter_mut().chain(&mut self.offsets) {
+            let bits = (*factor as f64).to_bits();
+            *factor = f64::from_bits((bits + (1 << 41) - 1 + (bits >> 42 & 1)) >> 42 << 42) as i64;
+        }
+    }
+
+    /// The weights.
+    #[inline(always)]
+    fn decode(&self, weights: &mut [i64]) {
+        let groups = self.codes.as_chunks::<GROUP>().0.iter().zip(&self.scales).zip(&self.offsets);
+        for (weights, ((codes, &scale), &offset)) in weights.as_chunks_mut::<GROUP>().0.iter_mut().zip(groups) {
+            std::hint::black_box(());
+            for (weight, &code) in weights.iter_mut().zip(codes) {
+                *weight = scale * i64::from(code) - offset;
+            }
+        }
+    }
+
     /// Blocks of 32 with one scale, whose codes are biased by 2^`bias_bits`. `eight` gives a quarter of a block's codes.
     #[inline(always)]
     fn small_blocks<const SIZE: usize>(
@@ -215,12 +236,47 @@ vectorised! {
             return;
         }
         scratch.unpack(kind, row);
-        let groups = scratch.codes.as_chunks::<GROUP>().0.iter().zip(&scratch.scales).zip(&scratch.offsets);
-        for (weights, ((codes, &scale), &offset)) in weights.as_chunks_mut::<GROUP>().0.iter_mut().zip(groups) {
-            std::hint::black_box(());
-            for (weight, &code) in weights.iter_mut().zip(codes) {
-                *weight = scale * i64::from(code) - offset;
+        scratch.decode(weights);
+    }
+}
+
+vectorised! {
+    /// Decodes a row into the entries of a [`Fold`].
+    pub fn decode_for_fold(kind: WeightType, fold: Fold, row: &[u8], scratch: &mut Unpacked, entries: &mut [i64]) {
+        decode_row(kind, row, scratch, &mut entries[..fold.columns]);
+        for (index, part) in entries.chunks_mut(fold.part_length()).enumerate() {
+            let (weights, offsets) = part.split_at_mut(fold.columns);
+            if index > 0 {
+                scratch.round_to_halves();
+                scratch.decode(weights);
+            }
+            for (entry, offset) in offsets.iter_mut().zip(scratch.offsets.iter().step_by(32 / GROUP)) {
+                *entry = -offset;
             }
         }
+    }
+}
+
+/// What a key sums up for each row: the weights, and for a kernel that takes block sums the negated offset of each 32.
+/// For a kernel that rounds the weights' factors to halves, a second part has the same again as that sees it.
+#[derive(Clone, Copy)]
+pub struct Fold {
+    /// Weights in a row.
+    pub columns: usize,
+    /// Whether a part has offsets.
+    pub offsets: bool,
+    /// Whether there is a second part.
+    pub halves: bool,
+}
+
+impl Fold {
+    /// Entries in a part.
+    pub fn part_length(self) -> usize {
+        self.columns + if self.offsets { self.columns / 32 } else { 0 }
+    }
+
+    /// Entries in all.
+    pub fn length(self) -> usize {
+        self.part_length() * (1 + usize::from(self.halves))
     }
 }

@@ -4,7 +4,7 @@ use super::page::Page;
 use super::trace::Trace;
 use super::{Provider, lock};
 use crate::model::Matrix;
-use crate::replay::{PAGE_POSITIONS, record};
+use crate::replay::{PAGE_POSITIONS, Stack};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use zerocopy::IntoBytes;
@@ -34,6 +34,7 @@ struct Run {
 }
 
 /// One forward pass over some rows. Hooks may run on many threads at once, and pass over rows that are not traced.
+/// Later batches may begin before it ends, and must end after it.
 pub struct Batch {
     provider: Arc<Provider>,
     runs: Vec<Run>,
@@ -64,7 +65,7 @@ impl Provider {
             }
             let index = known.unwrap_or(runs.len() - 1);
             let run = &mut runs[index];
-            run.pages.extend(lock(&run.trace).claim(self, row.position as usize, row.token, known.is_none()));
+            run.pages.extend(lock(&run.trace).claim(self, row.position as usize, row.token));
         }
         for run in &mut runs {
             run.taken.resize_with(run.pages.len() * fields, AtomicBool::default);
@@ -105,22 +106,40 @@ impl Batch {
         Ok(())
     }
 
-    /// Records a matmul's input: for each row, what the kernel's own quantiser makes of it.
-    pub fn matmul(&self, matrix: Matrix, rows: &[Row], input: &[u8]) -> Result<(), Misuse> {
-        let layout = &self.provider.layout;
-        let Some(stack) = layout.stack_led_by(matrix) else {
-            let exists = layout.stacks_of(matrix.layer).iter().any(|stack| stack.matrices.contains(&matrix));
-            return self.require(exists, "the model has no such matrix");
-        };
-        let size = stack.rounding.engine_bytes(stack.columns);
+    /// The stack whose record a matrix's hook gives, unless that is left to the first matrix of the stack.
+    fn stack_led_by(&self, matrix: Matrix) -> Result<Option<&Stack>, Misuse> {
+        let stack = self.provider.layout.stack_of(matrix).ok_or_else(|| self.fail("the model has no such matrix"))?;
+        Ok((stack.matrices[0] == matrix).then_some(stack))
+    }
+
+    /// Makes each row's record from its `size` bytes of `input`.
+    fn write_records(
+        &self,
+        stack: &Stack,
+        rows: &[Row],
+        (input, size): (&[u8], usize),
+        make: impl Fn(&[u8], &mut [u8]),
+    ) -> Result<(), Misuse> {
         self.require(rows.len().checked_mul(size) == Some(input.len()), "a matmul's input has the wrong size")?;
         self.for_each_row(stack.index, rows, |index, page, row| {
-            let encode = |record: &mut [u8]| {
-                record::encode(stack.rounding, stack.is_whole(), &input[index * size..][..size], record)
-            };
+            let fill = |record: &mut [u8]| make(&input[index * size..][..size], record);
             // SAFETY: the row is claimed for this batch, and this field of it for this call.
-            unsafe { page.write(page.record_range(row, stack.record.clone()), encode) }
+            unsafe { page.write(page.record_range(row, stack.record.clone()), fill) }
         })
+    }
+
+    /// Records a matmul's input: for each row, what the CPU kernel's own quantiser makes of it.
+    pub fn matmul(&self, matrix: Matrix, rows: &[Row], input: &[u8]) -> Result<(), Misuse> {
+        let Some(stack @ Stack { format, .. }) = self.stack_led_by(matrix)? else { return Ok(()) };
+        self.write_records(stack, rows, (input, format.engine_bytes()), |row, record| format.encode(row, record))
+    }
+
+    /// Takes the finished records of a matmul's input, such as a device makes.
+    pub fn records(&self, matrix: Matrix, rows: &[Row], records: &[u8]) -> Result<(), Misuse> {
+        let Some(stack @ Stack { format, .. }) = self.stack_led_by(matrix)? else { return Ok(()) };
+        let is_modelled = records.chunks_exact(format.bytes()).all(|record| format.rounding_of(record).is_some());
+        self.require(is_modelled, "the engine used a matmul kernel that its numerics profile lacks")?;
+        self.write_records(stack, rows, (records, format.bytes()), |given, record| record.copy_from_slice(given))
     }
 
     /// Records the residual that enters a layer, or the final norm.
@@ -182,7 +201,7 @@ impl Batch {
             } else if !rows.clone().all(|taken| has_all(taken, false)) {
                 trace.fail("the engine left out a hook");
             }
-            trace.finish(&self.provider, &rows.map(|taken| has_all(taken, true)).collect::<Vec<_>>());
+            trace.finish(&self.provider, run.start, &rows.map(|taken| has_all(taken, true)).collect::<Vec<_>>());
         }
     }
 }

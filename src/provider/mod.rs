@@ -37,6 +37,8 @@ pub struct Config {
     pub model_name: String,
     /// The operator's own chat template, in place of the model's. Clients have to pin it.
     pub chat_template: Option<String>,
+    /// What the engine does with its numbers.
+    pub profile: Profile,
     /// Holds the ring and the signing key.
     pub directory: PathBuf,
     /// The size of the ring.
@@ -58,6 +60,7 @@ impl Config {
             model_name: model_path.file_name().unwrap_or_default().to_string_lossy().into(),
             model_path,
             chat_template: None,
+            profile: Profile::GgmlCpu,
             directory,
             ring_bytes: 4 << 30,
             window: Duration::from_secs(120),
@@ -94,13 +97,14 @@ impl Provider {
         let mut model = Model::open(&config.model_path, &|_, _| {})?;
         model.limit_threads(config.threads)?;
         let description = model.description().clone();
+        config.profile.admit(&description)?;
         let shape = description.shape;
         if shape.rope_base.powf(-2.0 / shape.head_size as f32) != replay::rope_step(&shape) {
             refuse!("this system's `powf`, which rounds the RoPE step of base {} the other way", shape.rope_base);
         }
         config.context = config.context.min(shape.context as u32);
 
-        let layout = Arc::new(Layout::new(&description, Profile::GgmlCpu));
+        let layout = Arc::new(Layout::new(&description, config.profile));
         let mut language = Language::new(description);
         config.chat_template.iter().try_for_each(|source| language.pin_template(source))?;
         let ring = ring::Ring::create(&config.directory, config.ring_bytes, PAGE_POSITIONS * layout.position_bytes())?;

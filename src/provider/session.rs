@@ -145,19 +145,19 @@ impl Session {
         );
         let pages = {
             let trace = lock(&from.trace);
-            trace.check_ready()?;
+            trace.check_ready(true)?;
             trace.pages.clone()
         };
         self.begin(sequence, &pages, self.job().prompt.len()).map(drop)
     }
 
-    /// Draws the next token from the logits of the last position.
+    /// Draws the next token from the logits of the last position, whose batch need not have ended.
     pub fn sample(&mut self, logits: &[f32]) -> Result<Step> {
         let (tokens, trace) = (self.order.provider.layout.shape.tokens, self.trace.clone());
         require!(logits.len() == tokens, "got {} logits for a vocabulary of {tokens}", logits.len());
         require!(self.reply.finish().is_none(), "the reply is over");
         let mut trace = lock(&trace);
-        trace.check_ready()?;
+        trace.check_ready(false)?;
         let token = self.draw(logits).inspect_err(|error| trace.fail(error))?;
         trace.tokens.push(token);
 

@@ -26,8 +26,8 @@ pub struct Trace {
     finished: usize,
     /// Positions that are finished or in a batch under way.
     claimed: usize,
-    /// Whether the last finished position has its closing leaf.
-    closed: bool,
+    /// The length of the prompt. From its last position on, each needs its closing leaf.
+    prompt: usize,
     /// For each finished row that the committer has not been given, whether it has a closing leaf.
     unhashed: Vec<bool>,
     /// Sticks, so that a trace with a gap can never yield a receipt.
@@ -36,7 +36,7 @@ pub struct Trace {
 
 impl Trace {
     pub fn new(prompt: Vec<u32>) -> Self {
-        Self { tokens: prompt, ..Self::default() }
+        Self { prompt: prompt.len(), tokens: prompt, ..Self::default() }
     }
 
     /// Takes slots for the pages to come, and the first `count` positions of other pages. With `closed`, the last of
@@ -44,7 +44,7 @@ impl Trace {
     pub fn begin(&mut self, provider: &Provider, reserve: Vec<Slot>, pages: &[Arc<Page>], count: usize, closed: bool) {
         let (whole, rows) = (count / PAGE_POSITIONS, count % PAGE_POSITIONS);
         (self.reserve, self.pages) = (reserve, pages[..whole].to_vec());
-        (self.finished, self.claimed, self.closed) = (count, count, closed);
+        (self.finished, self.claimed) = (count, count);
         if rows > 0 {
             let slot = self.reserve.pop().expect("the reserve covers the prompt");
             self.pages.push(Arc::new(Page::branch(slot, &pages[whole], rows, closed)));
@@ -58,8 +58,8 @@ impl Trace {
     }
 
     /// Hands the next position to a batch, and returns its page.
-    pub fn claim(&mut self, provider: &Provider, position: usize, token: u32, is_first: bool) -> Option<Arc<Page>> {
-        if position != self.claimed || (is_first && position != self.finished) {
+    pub fn claim(&mut self, provider: &Provider, position: usize, token: u32) -> Option<Arc<Page>> {
+        if position != self.claimed {
             self.fail(format!("the engine computed position {position} where {} was next", self.claimed));
         } else if self.tokens.get(position) != Some(&token) {
             self.fail(format!("the engine put another token at position {position} than the request has there"));
@@ -74,13 +74,17 @@ impl Trace {
     }
 
     /// Declares the next positions recorded, and has them hashed. `closed` says of each whether it has a closing leaf.
-    pub fn finish(&mut self, provider: &Provider, mut closed: &[bool]) {
+    pub fn finish(&mut self, provider: &Provider, start: usize, mut closed: &[bool]) {
+        if start != self.finished {
+            self.fail("the engine ended its batches out of order");
+        } else if closed.iter().skip((self.prompt - 1).saturating_sub(start)).any(|closed| !closed) {
+            self.fail("the engine has not reported a producing position's logits");
+        }
         while self.broken.is_none() && !closed.is_empty() {
             let (index, row) = (self.finished / PAGE_POSITIONS, self.finished % PAGE_POSITIONS);
             let own;
             (own, closed) = closed.split_at(closed.len().min(PAGE_POSITIONS - row));
             self.finished += own.len();
-            self.closed = own[own.len() - 1];
 
             self.pages[index].finish(row + own.len());
             self.unhashed.extend(own);
@@ -104,10 +108,13 @@ impl Trace {
         });
     }
 
-    /// Checks that the trace is whole up to the logits for the next token.
-    pub fn check_ready(&self) -> Result<()> {
-        let gap = (self.finished != self.tokens.len() || !self.closed)
-            .then_some("the engine has not reported the last position's logits");
+    /// Checks that the position which gives the next token has been in a batch. Unless `ended`, that may be under way.
+    pub fn check_ready(&self, ended: bool) -> Result<()> {
+        let gap = match (self.claimed == self.tokens.len(), !ended || self.finished == self.claimed) {
+            (false, _) => Some("the engine has not computed the last position"),
+            (true, false) => Some("a batch has not ended"),
+            (true, true) => None,
+        };
         match self.broken.as_deref().or(gap) {
             Some(cause) => Err(Error::Failed(format!("no receipt can be given: {cause}"))),
             None => Ok(()),
@@ -117,10 +124,12 @@ impl Trace {
     /// Ends a trace whose every token was drawn after [`Self::check_ready`].
     pub fn seal(&mut self, provider: &Provider, extent: Extent, draws: super::draws::DrawLog) -> Result<Sealed> {
         // Whatever the engine does with the sequence from here on, the trace no longer changes.
-        let Self { tokens, pages, finished, claimed, unhashed, .. } =
+        let Self { tokens, pages, finished, claimed, unhashed, broken, .. } =
             std::mem::replace(self, Self { broken: Some("the request is over".into()), ..Self::default() });
-        if finished != extent.positions() || claimed != finished {
-            return Err(Error::Failed("no receipt can be given: the engine went on after the reply ended".into()));
+        let overrun = (claimed != extent.positions()).then_some("the engine went on after the reply ended");
+        if let Some(cause) = broken.as_deref().or(overrun).or((finished != claimed).then_some("a batch has not ended"))
+        {
+            return Err(Error::Failed(format!("no receipt can be given: {cause}")));
         }
         let id = provider.store.new_id();
         provider.committer.call(move || {
@@ -142,5 +151,5 @@ impl Trace {
 
 fn closings(pages: &[Arc<Page>], positions: Range<usize>) -> Vec<crate::hash::Digest> {
     let closing = |position: usize| pages[position / PAGE_POSITIONS].digests().closings[position % PAGE_POSITIONS];
-    positions.map(|position| closing(position).expect("checked before each token was drawn")).collect()
+    positions.map(|position| closing(position).expect("checked as each batch ended")).collect()
 }

@@ -1,11 +1,14 @@
 //! Replays attention from the committed K and V rows, with a bound on the engine's output.
 
-use super::Bounded;
 use super::profile::sum_error;
+use super::{Bounded, Profile};
 use crate::math::float::{self, U};
 use crate::math::vectorised;
 use crate::model::Shape;
 use std::ops::Range;
+
+/// The unit roundoff of `f16`.
+const H: f64 = 1.0 / 2048.0;
 
 /// The opened KV heads of one layer.
 #[derive(Clone, Default)]
@@ -17,14 +20,18 @@ pub struct KvContext {
 }
 
 /// The output at `position` of all query heads that read the opened KV heads, given Q after RoPE.
-pub fn attend(shape: &Shape, queries: &Bounded, context: &KvContext, position: usize) -> Bounded {
+pub fn attend(shape: &Shape, profile: Profile, queries: &Bounded, context: &KvContext, position: usize) -> Bounded {
     let (size, group) = (shape.head_size, shape.heads / shape.kv_heads * shape.head_size);
+    let in_halves = profile == Profile::GgmlCuda;
     let mut output = Bounded::zeros(context.heads.len() * group);
     let outputs = output.values.chunks_mut(group).zip(output.errors.chunks_mut(group));
     for ((head, rows), (values, errors)) in context.heads.clone().zip(&context.rows).zip(outputs) {
         let (own, rows) = (head * group..(head + 1) * group, &rows[..(position + 1) * 2 * size]);
-        let weights = weigh(&queries.values[own.clone()], &queries.errors[own], rows, size);
+        let weights = weigh(&queries.values[own.clone()], &queries.errors[own], rows, size, in_halves);
         mix(&weights, rows, values, errors);
+        if in_halves {
+            add_half_sum_errors(&weights, rows, values, errors);
+        }
     }
     output
 }
@@ -43,8 +50,12 @@ fn widen(bits: &[u16], values: &mut [f64]) {
 }
 
 vectorised! {
-    fn weigh(queries: &[f64], query_errors: &[f64], rows: &[u16], size: usize) -> Weights {
-        let positions = rows.len() / (2 * size);
+    fn weigh(queries: &[f64], query_errors: &[f64], rows: &[u16], size: usize, in_halves: bool) -> Weights {
+        let (positions, scale) = (rows.len() / (2 * size), 1.0 / (size as f64).sqrt());
+        // An element of Q is rounded to half, and again once it is scaled. Either result may be subnormal.
+        let as_halves = queries.iter().zip(query_errors).map(|(query, error)| error + 2.0 * H * query.abs() + U / scale);
+        let half_errors: Vec<_> = as_halves.take(if in_halves { queries.len() } else { 0 }).collect();
+
         let mut heads: Vec<_> = queries.chunks(size).map(|_| Bounded::zeros(positions)).collect();
         let (mut key, mut key_norms) = (vec![0.0; size], vec![0.0; positions]);
         for (position, row) in rows.chunks_exact(2 * size).enumerate() {
@@ -53,24 +64,42 @@ vectorised! {
             for (head, query) in heads.iter_mut().zip(queries.chunks_exact(size)) {
                 head.values[position] = float::dot(query, &key);
             }
+            // Twice the root of the squares is the worst case of four terms, and six deviations of many.
+            for (head, errors) in heads.iter_mut().zip(half_errors.chunks_exact(size)) {
+                head.errors[position] = 2.0 * float::sum_of(errors, &key, |error, k| (error * k) * (error * k)).sqrt();
+            }
         }
 
-        let scale = 1.0 / (size as f64).sqrt();
         for ((head, query), query_errors) in heads.iter_mut().zip(queries.chunks(size)).zip(query_errors.chunks(size)) {
             // Q's elements err independently, so their errors add in squares: to at most the largest times ‖k‖.
-            let of_query = float::largest(query_errors.iter().copied());
-            let per_key_norm = scale * (of_query + sum_error(size) * float::dot(query, query).sqrt());
+            let of_query = if in_halves { 0.0 } else { float::largest(query_errors.iter().copied()) };
+            let per_key_norm = of_query + sum_error(size) * float::dot(query, query).sqrt();
+            // The scale is a half too, which stretches all scores alike.
+            let stretch = if in_halves { H } else { 0.0 };
             let best = head.values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-            for score in &mut head.values {
+            for ((score, error), key_norm) in head.iter_mut().zip(&key_norms) {
+                *error = (*error + per_key_norm * key_norm + stretch * (best - *score)) * scale + 8.0 * U;
                 *score = float::exp((*score - best) * scale);
             }
             let normaliser = 1.0 / float::sum_of(&head.values, &head.values, |weight, _| weight);
-            for ((weight, error), key_norm) in head.values.iter_mut().zip(&mut head.errors).zip(&key_norms) {
+            for (weight, error) in head.iter_mut() {
                 *weight *= normaliser;
-                *error = *weight * (per_key_norm * key_norm + 8.0 * U);
+                *error *= *weight;
             }
         }
         Weights { size, heads }
+    }
+}
+
+/// Calls `visit` with each position's V and each query head's index, and that head's weight and its error.
+#[inline(always)]
+fn for_each_term(weights: &Weights, rows: &[u16], mut visit: impl FnMut(&[f64], usize, f64, f64)) {
+    let mut values = vec![0.0; weights.size];
+    for (position, row) in rows.chunks_exact(2 * weights.size).enumerate() {
+        widen(&row[weights.size..], &mut values);
+        for (index, head) in weights.heads.iter().enumerate() {
+            visit(&values, index, head.values[position], head.errors[position]);
+        }
     }
 }
 
@@ -79,18 +108,13 @@ vectorised! {
         let size = weights.size;
         // Sums over positions get their worst case: repeated or tiny terms all round the same way.
         let summing = (rows.len() / (2 * size) + 8) as f64 * U;
-        let mut row_values = vec![0.0; size];
-        for (position, row) in rows.chunks_exact(2 * size).enumerate() {
-            widen(&row[size..], &mut row_values);
-            for ((head, values), errors) in weights.heads.iter().zip(values.chunks_exact_mut(size)).zip(errors.chunks_exact_mut(size)) {
-                let weight = head.values[position];
-                let weight_error = head.errors[position] + weight * summing;
-                for ((value, error), v) in values.iter_mut().zip(errors).zip(&row_values) {
-                    *value += weight * v;
-                    *error += weight_error * v.abs();
-                }
+        for_each_term(weights, rows, #[inline(always)] |row, head, weight, error| {
+            let weight_error = error + weight * summing;
+            for ((value, error), v) in values[head * size..].iter_mut().zip(&mut errors[head * size..]).zip(row) {
+                *value += weight * v;
+                *error += weight_error * v.abs();
             }
-        }
+        });
         // The weights' errors move the normaliser too.
         for ((head, values), errors) in weights.heads.iter().zip(values.chunks(size)).zip(errors.chunks_mut(size)) {
             let relative = float::sum_of(&head.errors, &head.errors, |error, _| error);
@@ -98,5 +122,32 @@ vectorised! {
                 *error += relative * value.abs();
             }
         }
+    }
+}
+
+vectorised! {
+    /// What is lost where weights and the running sum of V are halves. Other requests' rows can lie between any two
+    /// of the cache's, so every position may be a rounding of its own, which loses at most that position's term.
+    fn add_half_sum_errors(weights: &Weights, rows: &[u16], values: &[f64], errors: &mut [f64]) {
+        let (size, mut partial) = (weights.size, vec![0.0; values.len()]);
+        for_each_term(weights, rows, #[inline(always)] |row, head, weight, _| {
+            partial[head * size..].iter_mut().zip(row).for_each(|(sum, v)| *sum += weight * v.abs());
+        });
+        // Each weight is rounded, and the sum is rescaled whenever a higher score comes, with errors like a random walk.
+        let rescaling = sum_error(rows.len() / (2 * size)) / U * H;
+        for ((partial, value), error) in partial.iter_mut().zip(values).zip(&mut *errors) {
+            *error += H * *partial;
+            // No partial sum exceeds that of the terms of one sign.
+            *partial = 0.5 * (*partial + value.abs());
+            *error += rescaling * *partial;
+        }
+        // The kernel's largest weight is 1/8, and a subnormal half is good to 2^-25.
+        let underflows: Vec<_> = weights.heads.iter().map(|head| 4.0 * U * float::largest(head.values.iter().copied())).collect();
+        for_each_term(weights, rows, #[inline(always)] |row, head, weight, _| {
+            let underflow = underflows[head];
+            for ((error, partial), v) in errors[head * size..].iter_mut().zip(&partial[head * size..]).zip(row) {
+                *error += -float::larger(-weight * v.abs(), -(H * partial + underflow * (1.0 + v.abs())));
+            }
+        });
     }
 }

@@ -1,6 +1,6 @@
 //! The steps between products, in `f64`, each with a bound on how far the engine's `f32` result may lie from it.
 
-use super::{rope_step, share};
+use super::{Errors, Profile, share};
 use crate::math::float::{self, U, largest};
 use crate::math::grid::{GridInput, WEIGHT_EXPONENT};
 use crate::math::vectorised;
@@ -42,7 +42,7 @@ impl Bounded {
     }
 
     #[inline(always)]
-    fn iter_mut(&mut self) -> impl Iterator<Item = (&mut f64, &mut f64)> {
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (&mut f64, &mut f64)> {
         self.values.iter_mut().zip(&mut self.errors)
     }
 
@@ -96,14 +96,14 @@ vectorised! {
 }
 
 vectorised! {
-    /// The RMS norm, times its weights. The scale is rounded as the engine rounds it: from a checkpoint that gives
+    /// The RMS norm, times its weights. The scale is rounded as the CPU rounds it: from a checkpoint that gives
     /// its very bits, where an exact one would use over half of the bound.
-    pub fn rms_norm(input: &Bounded, weights: &[f32], epsilon: f32) -> Bounded {
+    pub fn rms_norm(input: &Bounded, weights: &[f32], epsilon: f32, errors: Errors) -> Bounded {
         let length = weights.len() as f64;
         let squares = float::sum_of(&input.values, &input.values, |value, _| f64::from((value * value) as f32));
         let mean_square = (squares / length) as f32 + epsilon;
         let (scale, mean_square) = (f64::from(1.0 / mean_square.sqrt()), f64::from(mean_square));
-        let relative = float::sum_of(&input.values, &input.errors, |value, error| value.abs() * error) / length / mean_square + 8.0 * U;
+        let relative = float::sum_of(&input.values, &input.errors, |value, error| value.abs() * error) / length / mean_square + errors.norm;
         let mut result = Bounded::zeros(weights.len());
         for (((value, error), (x, x_error)), &weight) in result.iter_mut().zip(input.iter()).zip(weights) {
             let factor = scale * f64::from(weight);
@@ -116,36 +116,48 @@ vectorised! {
 
 vectorised! {
     /// Replaces `gate` with `silu(gate) · up`.
-    pub fn swiglu(gate: &mut Bounded, up: &Bounded) {
+    pub fn swiglu(gate: &mut Bounded, up: &Bounded, errors: Errors) {
         for ((value, error), (up, up_error)) in gate.iter_mut().zip(up.iter()) {
             let sigmoid = 1.0 / (1.0 + float::exp(-*value));
             let silu = *value * sigmoid;
             // The slope at this point, and half the greatest curvature for what a slope misses.
             let silu_error = ((sigmoid + silu * (1.0 - sigmoid)).abs() + 0.25 * *error) * *error;
+            let relative = errors.swiglu + errors.exponential * value.abs() * (1.0 - sigmoid);
             *value = silu * up;
-            *error = silu_error * (up.abs() + up_error) + silu.abs() * up_error + 8.0 * U * value.abs();
+            *error = silu_error * (up.abs() + up_error) + silu.abs() * up_error + relative * value.abs();
         }
     }
 }
 
-/// The sine and cosine of each RoPE pair at a position. The angles follow the engine's `f32` recurrence bit for
-/// bit: exact ones would differ from it by far more than anything else does.
-pub fn rope_angles(model: &Description, position: usize) -> Vec<(f64, f64)> {
-    let step = rope_step(&model.shape);
-    let angles = std::iter::successors(Some(position as f32), |angle| Some(angle * step));
-    angles.zip(&model.rope_factors).map(|(angle, factor)| libm::sincos((angle / factor).into())).collect()
+/// The turn of one RoPE pair.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    sin: f64,
+    cos: f64,
+    /// How far the engine's sine and cosine may lie from these.
+    error: f64,
+}
+
+/// The turn of each RoPE pair at a position.
+pub fn rope_turns(model: &Description, profile: Profile, position: usize) -> Vec<Turn> {
+    let turn = |(angle, error)| {
+        let (sin, cos) = libm::sincos(angle);
+        Turn { sin, cos, error }
+    };
+    profile.rope_angles(model, position).map(turn).collect()
 }
 
 vectorised! {
     /// Rotates neighbouring pairs in a range of whole heads.
-    pub fn rope(heads: &mut Bounded, range: Range<usize>, angles: &[(f64, f64)]) {
-        let values = heads.values[range.clone()].as_chunks_mut::<2>().0.chunks_exact_mut(angles.len());
-        for (values, errors) in values.zip(heads.errors[range].as_chunks_mut::<2>().0.chunks_exact_mut(angles.len())) {
-            for ((values, errors), &(sin, cos)) in values.iter_mut().zip(errors).zip(angles) {
+    pub fn rope(heads: &mut Bounded, range: Range<usize>, turns: &[Turn]) {
+        let values = heads.values[range.clone()].as_chunks_mut::<2>().0.chunks_exact_mut(turns.len());
+        for (values, errors) in values.zip(heads.errors[range].as_chunks_mut::<2>().0.chunks_exact_mut(turns.len())) {
+            for ((values, errors), &Turn { sin, cos, error }) in values.iter_mut().zip(errors).zip(turns) {
                 let [x, y] = *values;
                 let [x_error, y_error] = [errors[0] + 4.0 * U * x.abs(), errors[1] + 4.0 * U * y.abs()];
                 *values = [x * cos - y * sin, x * sin + y * cos];
-                *errors = [x_error * cos.abs() + y_error * sin.abs(), x_error * sin.abs() + y_error * cos.abs()];
+                let of_turn = error * (x.abs() + y.abs());
+                *errors = [x_error * cos.abs() + y_error * sin.abs() + of_turn, x_error * sin.abs() + y_error * cos.abs() + of_turn];
             }
         }
     }

@@ -1,6 +1,7 @@
 //! What is recorded for one position, and where.
 
-use super::{Profile, Rounding};
+use super::{Format, Profile};
+use crate::model::quant::WeightType;
 use crate::model::{Description, Matrix, Role, Shape};
 use std::ops::Range;
 
@@ -44,22 +45,15 @@ pub struct Stack {
     pub matrices: Vec<Matrix>,
     /// Their rows together.
     pub rows: usize,
-    /// The length of the input.
-    pub columns: usize,
+    /// Their type.
+    pub kind: WeightType,
     /// Every row's norm on the weight grid is below 2^this.
     pub weight_bits: i64,
-    /// How the input is rounded.
-    pub rounding: Rounding,
+    /// The form of the input's record. The attention output's holds whole codes, so that a cell can be replayed
+    /// without opening every head.
+    pub format: Format,
     /// Where the input's record lies in a position's row.
     pub record: Range<usize>,
-}
-
-impl Stack {
-    /// Whether the record holds whole codes. The attention output's does, so that a cell can be replayed without
-    /// opening every head.
-    pub fn is_whole(&self) -> bool {
-        self.site == Site::Out
-    }
 }
 
 /// The row of records that each position has. It is cut into two leaves for each segment: the records of the
@@ -76,8 +70,8 @@ pub struct Layout {
     pub checkpoints: Vec<Range<usize>>,
     /// The leaves.
     pub leaves: Vec<Range<usize>>,
-    /// The stack that each matrix leads, by [`Matrix::index`].
-    led: Vec<Option<usize>>,
+    /// The stack that each matrix is in, by [`Matrix::index`].
+    homes: Vec<usize>,
 }
 
 impl Layout {
@@ -90,7 +84,7 @@ impl Layout {
             stacks: Vec::new(),
             checkpoints: Vec::new(),
             leaves: Vec::new(),
-            led: vec![None; model.matrices.len()],
+            homes: vec![0; model.matrices.len()],
         };
         let (mut end, mut cuts) = (0, vec![0]);
         for segment in 0..layout.segments() {
@@ -119,19 +113,20 @@ impl Layout {
         let mut rest: Vec<_> = site.roles().iter().map(|&role| Matrix { layer, role }).collect();
         while let Some(kind) = rest.first().map(|matrix| info(matrix).kind) {
             let matrices: Vec<_> = rest.extract_if(.., |matrix| info(matrix).kind == kind).collect();
-            let (rounding, columns) = (self.profile.rounding(kind), self.shape.size_of(matrices[0].role).1);
-            let record = offset..offset + rounding.record_bytes(columns, site == Site::Out);
+            let columns = self.shape.size_of(matrices[0].role).1;
+            let format = Format { roundings: self.profile.roundings(kind), columns, whole: site == Site::Out };
+            let record = offset..offset + format.bytes();
             offset = record.end;
-            self.led[matrices[0].index()] = Some(self.stacks.len());
+            matrices.iter().for_each(|matrix| self.homes[matrix.index()] = self.stacks.len());
             self.stacks.push(Stack {
                 index: self.stacks.len(),
                 layer,
                 site,
                 rows: matrices.iter().map(|matrix| self.shape.size_of(matrix.role).0).sum(),
-                columns,
+                kind,
                 weight_bits: matrices.iter().map(|matrix| info(matrix).norms.bits()).fold(0, i64::max),
                 matrices,
-                rounding,
+                format,
                 record,
             });
         }
@@ -163,10 +158,9 @@ impl Layout {
         &rest[..rest.partition_point(|stack| stack.layer == layer)]
     }
 
-    /// The stack whose first matrix this is.
-    pub fn stack_led_by(&self, matrix: Matrix) -> Option<&Stack> {
-        let stack = &self.stacks[(*self.led.get(matrix.index())?)?];
-        (stack.layer == matrix.layer && (stack.site == Site::Head) == (matrix.role == Role::Head)).then_some(stack)
+    /// The stack that a matrix is in, if the model has it.
+    pub fn stack_of(&self, matrix: Matrix) -> Option<&Stack> {
+        Some(&self.stacks[*self.homes.get(matrix.index())?]).filter(|stack| stack.matrices.contains(&matrix))
     }
 
     /// The closing leaf.

@@ -9,7 +9,7 @@ mod ceiling;
 mod cell;
 mod layout;
 mod profile;
-pub mod record;
+mod record;
 mod rounding;
 mod tail;
 
@@ -18,7 +18,8 @@ pub use bridge::Bounded;
 pub use ceiling::is_below_ceiling;
 pub use cell::{Cell, Replay};
 pub use layout::{Layout, PAGE_POSITIONS, Site, Stack};
-pub use profile::{Profile, Rounding, rope_step};
+pub use profile::{Errors, Profile, rope_step};
+pub use record::{Format, Rounding};
 pub use tail::check_tail;
 
 use crate::math::float;

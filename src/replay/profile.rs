@@ -1,31 +1,56 @@
 //! What an engine back end does with its numbers, and so what a replay mirrors or tolerates.
 
+use super::Rounding;
+use crate::error::refuse;
 use crate::math::float::U;
-use crate::model::Shape;
 use crate::model::quant::WeightType;
+use crate::model::{Description, Shape};
+use crate::{Error, Result};
 
-/// The closed list of numerics profiles.
+/// The closed list of numerics profiles, strictest first. Both have an F16 cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Profile {
-    /// ggml's CPU back end with an F16 cache: sums in `f32`, RoPE angles by an `f32` recurrence.
+    /// ggml's CPU back end: sums in `f32`, RoPE angles by an `f32` recurrence.
     GgmlCpu,
+    /// ggml's CUDA back end, with any of the layers left to the CPU: fast approximate functions, attention sums in
+    /// `f16`, and a choice of matmul kernels that each record names.
+    GgmlCuda,
 }
 
-/// What a kernel makes of its input before it multiplies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rounding {
-    /// Nothing.
-    Float,
-    /// 8-bit codes in blocks of 32, with an `f16` scale.
-    Q8_0,
-    /// 8-bit codes in blocks of 256, with an `f32` scale.
-    Q8K,
+/// The relative errors of the steps between products.
+#[derive(Clone, Copy)]
+pub struct Errors {
+    /// Of the RMS norm with its weights.
+    pub norm: f64,
+    /// Of SwiGLU, apart from what `exponential` adds.
+    pub swiglu: f64,
+    /// Of e^x, for each unit of |x|.
+    pub exponential: f64,
+    /// Of a block's scale, and of a value divided by it.
+    pub quantiser: f64,
+}
+
+impl std::str::FromStr for Profile {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let Some(profile) = Self::ALL.into_iter().find(|profile| profile.name() == name) else {
+            refuse!("the numerics profile {name:?}; there are {}", Self::ALL.map(Self::name).join(" and "));
+        };
+        Ok(profile)
+    }
 }
 
 impl Profile {
+    /// All of them, in the order of their discriminants.
+    pub const ALL: [Self; 2] = [Self::GgmlCpu, Self::GgmlCuda];
+
     /// Its name in receipts.
     pub fn name(self) -> &'static str {
-        "ggml-cpu"
+        match self {
+            Self::GgmlCpu => "ggml-cpu",
+            Self::GgmlCuda => "ggml-cuda",
+        }
     }
 
     /// Layers in a segment.
@@ -33,19 +58,61 @@ impl Profile {
         4
     }
 
-    /// How inputs to weights of this type are rounded.
-    pub fn rounding(self, weights: WeightType) -> Rounding {
-        match weights {
-            WeightType::F16 => Rounding::Float,
-            WeightType::Q4_0 | WeightType::Q5_0 | WeightType::Q8_0 => Rounding::Q8_0,
-            WeightType::Q4_K | WeightType::Q5_K | WeightType::Q6_K => Rounding::Q8K,
+    /// How its kernels for weights of this type round their inputs. The CPU's way comes first.
+    pub fn roundings(self, weights: WeightType) -> &'static [Rounding] {
+        use Rounding::*;
+        let all: &[_] = match weights {
+            WeightType::F16 => &[Float],
+            WeightType::Q8_0 => &[Q8_0, Single],
+            WeightType::Q4_0 => &[Q8_0, Summed],
+            WeightType::Q5_0 => &[Q8_0, Single, Summed],
+            WeightType::Q4_K | WeightType::Q5_K => &[Q8K, Q8_0, Summed, Tiled],
+            WeightType::Q6_K => &[Q8K, Q8_0, Single],
+        };
+        if self == Self::GgmlCpu { &all[..1] } else { all }
+    }
+
+    /// Refuses a model whose arithmetic this profile does not cover.
+    pub fn admit(self, model: &Description) -> Result<()> {
+        if self == Self::GgmlCuda && model.matrices.iter().any(|matrix| matrix.kind == WeightType::F16) {
+            refuse!("F16 matrices on CUDA, whose kernels add them up in half precision");
         }
+        Ok(())
     }
 
     /// The error of a product of this length, relative to ‖w‖·‖x‖.
     pub fn product_error(self, rounding: Rounding, length: usize) -> f64 {
-        // One accumulator takes at most a term for each 32 codes, or for each vector of 8 floats.
-        sum_error(if rounding == Rounding::Float { length / 8 } else { length / 32 })
+        // The most terms that one accumulator takes: one for each vector of 8 floats, and one or two for each 32 codes.
+        sum_error(match (self, rounding) {
+            (_, Rounding::Float) => length / 8,
+            (Self::GgmlCpu, _) => length / 32,
+            (Self::GgmlCuda, _) => length / 16,
+        })
+    }
+
+    /// CUDA documents 2 ulp, or 4 u, for its fast division and reciprocal root, and 2 + 1.173·|x| ulp for its e^x.
+    pub fn errors(self) -> Errors {
+        match self {
+            Self::GgmlCpu => Errors { norm: 8.0 * U, swiglu: 8.0 * U, exponential: 0.0, quantiser: 4.0 * U },
+            Self::GgmlCuda => Errors { norm: 25.0 * U, swiglu: 12.0 * U, exponential: 3.0 * U, quantiser: 10.0 * U },
+        }
+    }
+
+    /// The angle of each RoPE pair at a position, and how far the engine's may lie from it.
+    pub fn rope_angles(self, model: &Description, position: usize) -> impl Iterator<Item = (f64, f64)> {
+        let step = rope_step(&model.shape);
+        let recurrence = std::iter::successors(Some(position as f32), move |angle| Some(angle * step));
+        recurrence.zip(&model.rope_factors).zip(0..).map(move |((angle, &factor), pair)| match self {
+            // Exact angles would differ from the engine's by far more than anything else does.
+            Self::GgmlCpu => ((angle / factor).into(), 0.0),
+            // The fast power is 2^(pair · log2(step)), with a logarithm that is good to 4 u. The fast sine first
+            // turns its angle into revolutions, in `f32`.
+            Self::GgmlCuda => {
+                let (pair, logarithm) = (f64::from(pair), libm::log2(step.into()).abs());
+                let angle = position as f64 * libm::pow(step.into(), pair) / f64::from(factor);
+                (angle, (angle.abs() * (pair * (3.0 + 4.0 * logarithm) + 12.0) + 12.0) * U)
+            }
+        })
     }
 }
 

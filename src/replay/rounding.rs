@@ -1,98 +1,131 @@
 //! Recovers the input that a kernel saw from its record, and checks that it is a valid rounding of the replay's.
 
-use super::{Bounded, Rounding, Stack, record, share};
-use crate::math::float::{self, U, largest};
+use super::record::{self, Blocks, Format};
+use super::{Bounded, Rounding, share};
+use crate::math::float::{self, largest};
 use crate::math::grid::Operand;
 use crate::math::vectorised;
 use zerocopy::transmute_ref;
 
-/// The largest magnitude that the engine may have found in a block.
+/// What is known of the step between a block's codes, before the kernel stored it as the scale.
 #[derive(Clone, Copy)]
-struct Peak {
-    value: f64,
+struct Step {
+    size: f64,
+    /// How far storing may have moved it.
+    slack: f64,
+    /// The bound on its error apart from that.
     error: f64,
 }
 
-impl Peak {
+impl Step {
+    /// From the largest magnitude among a whole block's replayed values.
     #[inline(always)]
-    fn of(values: &[f64], errors: &[f64]) -> Self {
-        let value = largest(values.iter().copied());
+    fn replayed(values: &[f64], errors: &[f64], quantiser: f64) -> Self {
+        let peak = largest(values.iter().copied());
         // The peak can fall by no more than the error of its own element, and that element's rise is in here too.
         let highest = largest(values.iter().zip(errors).map(|(value, error)| value.abs() + error));
-        Self { value, error: highest - value }
+        Self { size: peak / 127.0, slack: 0.0, error: (highest - peak + quantiser * peak) / 127.0 }
     }
 
-    /// What the kernel multiplies by before it rounds.
     #[inline(always)]
-    fn steps_per_unit(self) -> f64 {
-        if self.value > 0.0 { 127.0 / self.value } else { 0.0 }
+    fn recorded(rounding: Rounding, scale: f64, quantiser: f64) -> Self {
+        let slack = if rounding.has_half_scales() { float::half_ulp_f16(scale) } else { 0.0 };
+        Self { size: scale, slack, error: quantiser * scale.abs() }
     }
 
-    /// The share that a recorded scale uses of its bound, given how far storing it may have moved it.
+    /// The share of its bound that the recorded step uses.
     #[inline(always)]
-    fn scale_share(self, scale: f64, slack: f64) -> f64 {
-        share(127.0 * ((scale - self.value / 127.0).abs() - slack), self.error + 4.0 * U * self.value)
+    fn scale_share(self, recorded: Self) -> f64 {
+        share((recorded.size - self.size).abs() - recorded.slack, self.error)
     }
 
-    /// The share that a code uses of its bound, past the half step that rounding explains.
+    /// The share of its bound that a code uses, past the half step that rounding explains.
     #[inline(always)]
     fn code_share(self, code: f64, value: f64, error: f64) -> f64 {
-        let per_unit = self.steps_per_unit();
-        let (steps, relative) = (value * per_unit, self.error * per_unit * (1.0 / 127.0) + 4.0 * U);
-        share((steps - code).abs() - 0.5, error * per_unit + steps.abs() * relative)
+        let steps = code.abs() + 0.5;
+        share((value - code * self.size).abs() - 0.5 * self.size - steps * self.slack, error + steps * self.error)
+    }
+
+    /// The share of its bound that a block's sum uses, given that of its codes.
+    #[inline(always)]
+    fn sum_share(self, sum: f64, codes: f64) -> f64 {
+        // A scale that underflowed leaves the codes unknown.
+        let steps = if self.size == 0.0 { 127.0 * 32.0 } else { codes.abs() };
+        share((sum - codes * self.size).abs() - float::half_ulp_f16(sum) - steps * self.slack, steps * self.error)
     }
 }
 
 #[inline(always)]
-fn scale_slack(rounding: Rounding, scale: f64) -> f64 {
-    if rounding == Rounding::Q8_0 { float::half_ulp_f16(scale) } else { 0.0 }
+fn total(codes: &[i8]) -> f64 {
+    codes.iter().map(|&code| i32::from(code)).sum::<i32>().into()
 }
 
-/// The input behind a record that holds it whole.
-pub fn read_whole(stack: &Stack, record: &[u8]) -> Operand {
-    if stack.rounding == Rounding::Float {
-        return Operand::Float(float::widen_f32(record));
-    }
-    let (scales, codes) = record::split(stack.rounding, stack.columns, record);
-    let codes: &[i8] = transmute_ref!(codes);
-    Operand::Blocks { codes: codes.to_vec(), scales }
+/// A matmul's input, as its record gives it.
+pub struct Input {
+    /// How the kernel rounded it.
+    pub rounding: Rounding,
+    /// What the kernel made of it.
+    pub operand: Operand,
+    /// The share of their bounds that its checks have used.
+    pub share: f64,
 }
 
-/// The input behind a record, found with the help of the replayed one, and the share of their bounds that they use.
-pub fn recover(stack: &Stack, record: &[u8], replayed: &Bounded) -> (Operand, f64) {
-    if stack.rounding == Rounding::Float {
-        let operand = read_whole(stack, record);
-        let share = check_whole(stack.rounding, &operand, 0, replayed);
-        return (operand, share);
+impl Input {
+    fn of(Blocks { rounding, scales, sums, .. }: Blocks, codes: Vec<i8>, share: f64) -> Self {
+        let operand = Operand::Blocks { codes, scales, sums, half_weights: rounding == Rounding::Tiled };
+        Self { rounding, operand, share }
     }
-    let (scales, bits) = record::split(stack.rounding, stack.columns, record);
-    let mut codes = vec![0; stack.columns];
-    let share = recover_codes(stack.rounding, &scales, bits, replayed, &mut codes);
-    (Operand::Blocks { codes, scales }, share)
+
+    /// Reads a record that holds its input whole, and checks only that the sums fit the codes.
+    pub fn whole(format: Format, record: &[u8], quantiser: f64) -> Self {
+        if format.roundings[0] == Rounding::Float {
+            return Self { rounding: Rounding::Float, operand: Operand::Float(float::widen_f32(record)), share: 0.0 };
+        }
+        let blocks = record::split(format, record);
+        let codes: &[i8] = transmute_ref!(blocks.codes);
+        let shares = blocks.sums.iter().zip(&blocks.scales).zip(codes.chunks(32)).map(|((&sum, &scale), codes)| {
+            Step::recorded(blocks.rounding, scale, quantiser).sum_share(sum, total(codes))
+        });
+        let share = largest(shares);
+        Self::of(blocks, codes.to_vec(), share)
+    }
+
+    /// Finds the input behind a record with the help of the replayed one, and holds it to that.
+    pub fn recover(format: Format, record: &[u8], replayed: &Bounded, quantiser: f64) -> Self {
+        if format.roundings[0] == Rounding::Float {
+            let input = Self::whole(format, record, quantiser);
+            return Self { share: check_whole(&input, 0, replayed, quantiser), ..input };
+        }
+        let (blocks, mut codes) = (record::split(format, record), vec![0; format.columns]);
+        let share = recover_codes(&blocks, replayed, quantiser, &mut codes);
+        Self::of(blocks, codes, share)
+    }
 }
 
 vectorised! {
-    fn recover_codes(rounding: Rounding, scales: &[f64], bits: &[u8], replayed: &Bounded, codes: &mut [i8]) -> f64 {
-        let (size, mut worst) = (rounding.block(), 0.0);
+    fn recover_codes(record: &Blocks, replayed: &Bounded, quantiser: f64, codes: &mut [i8]) -> f64 {
+        let (size, mut worst) = (record.rounding.block(), 0.0);
         let blocks = replayed.values.chunks_exact(size).zip(replayed.errors.chunks_exact(size));
-        let records = codes.chunks_exact_mut(size).zip(bits.chunks_exact(size / 8)).zip(scales);
-        for ((values, errors), ((codes, bits), &scale)) in blocks.zip(records) {
-            let peak = Peak::of(values, errors);
-            worst = largest([worst, peak.scale_share(scale, scale_slack(rounding, scale))].into_iter());
-            if scale == 0.0 {
-                continue;
-            }
-            let per_unit = peak.steps_per_unit();
-            for (run, (codes, &bits)) in codes.chunks_exact_mut(32).zip(bits.as_chunks().0).enumerate() {
+        let records = codes.chunks_exact_mut(size).zip(record.codes.chunks_exact(size / 8)).zip(&record.scales);
+        for (block, ((values, errors), ((codes, bits), &scale))) in blocks.zip(records).enumerate() {
+            let (step, recorded) = (Step::replayed(values, errors, quantiser), Step::recorded(record.rounding, scale, quantiser));
+            worst = largest([worst, step.scale_share(recorded)].into_iter());
+            let per_unit = if step.size > 0.0 { 1.0 / step.size } else { 0.0 };
+            let runs = codes.chunks_exact_mut(32).zip(bits.as_chunks().0).take(if scale == 0.0 { 0 } else { size });
+            for (run, (codes, &bits)) in runs.enumerate() {
                 let bits = u32::from_le_bytes(bits);
                 let elements = codes.iter_mut().zip(&values[32 * run..]).zip(&errors[32 * run..]).enumerate();
                 let shares = elements.map(|(i, ((code, &value), &error))| {
                     let low_bit = f64::from((bits >> i & 1) as i32);
                     let nearest = 2.0 * float::round((value * per_unit - low_bit) * 0.5) + low_bit;
                     *code = float::round_to_int(nearest).clamp(-127, 127) as i8;
-                    peak.code_share(nearest, value, error)
+                    step.code_share(nearest, value, error)
                 });
                 worst = largest([worst, largest(shares)].into_iter());
+            }
+            if let Some(&sum) = record.sums.get(block) {
+                let known = if scale == 0.0 { recorded } else { step };
+                worst = largest([worst, known.sum_share(sum, total(codes))].into_iter());
             }
         }
         worst
@@ -101,30 +134,28 @@ vectorised! {
 
 vectorised! {
     /// The share of their bounds that the elements of a whole input use, from `offset` on, as far as `replayed` goes.
-    pub fn check_whole(rounding: Rounding, operand: &Operand, offset: usize, replayed: &Bounded) -> f64 {
-        let (codes, scales) = match operand {
+    pub fn check_whole(input: &Input, offset: usize, replayed: &Bounded, quantiser: f64) -> f64 {
+        let (codes, scales) = match &input.operand {
             Operand::Float(recorded) => return replayed.share_of(&recorded[offset..]),
-            Operand::Blocks { codes, scales } => (codes, scales),
+            Operand::Blocks { codes, scales, .. } => (codes, scales),
         };
-        let (size, end, mut worst) = (rounding.block(), offset + replayed.values.len(), 0.0);
+        let (size, end, mut worst) = (input.rounding.block(), offset + replayed.values.len(), 0.0);
         for block in offset / size..end.div_ceil(size) {
             let (first, last) = (offset.max(block * size), end.min((block + 1) * size));
             let (values, errors) = (&replayed.values[first - offset..last - offset], &replayed.errors[first - offset..last - offset]);
-            let (scale, slack) = (scales[block], scale_slack(rounding, scales[block]));
-            let seen = Peak::of(values, errors);
-
-            let peak = if last - first == size {
-                seen
-            } else {
-                // The peak may lie in the part that is not replayed. The scale stands in for it, and must at least
-                // be the scale of the block's own codes.
-                let top = codes[block * size..][..size].iter().map(|code| code.unsigned_abs()).max();
-                let error = if scale == 0.0 || top == Some(127) { seen.error + 254.0 * slack } else { f64::NAN };
-                Peak { value: float::larger(seen.value, 127.0 * scale), error }
+            let of_codes = |step: Step| {
+                largest(codes[first..last].iter().zip(values).zip(errors).map(|((&code, &value), &error)| step.code_share(code.into(), value, error)))
             };
-            let shares = codes[first..last].iter().zip(values).zip(errors).map(|((&code, &value), &error)| peak.code_share(code.into(), value, error));
-            let of_codes = if scale == 0.0 { 0.0 } else { largest(shares) };
-            worst = largest([worst, peak.scale_share(scale, slack), of_codes].into_iter());
+            let recorded = Step::recorded(input.rounding, scales[block], quantiser);
+            // A coarser scale than its codes need would excuse anything.
+            let top = codes[block * size..][..size].iter().map(|code| code.unsigned_abs()).max();
+            let is_fine = recorded.size == 0.0 || top == Some(127);
+            worst = largest([worst, if is_fine { of_codes(recorded) } else { f64::NAN }].into_iter());
+            // A half scale is coarser than the replayed step, unless the attention bound is wide.
+            if last - first == size && recorded.size != 0.0 {
+                let step = Step::replayed(values, errors, quantiser);
+                worst = largest([worst, step.scale_share(recorded), of_codes(step)].into_iter());
+            }
         }
         worst
     }

@@ -6,7 +6,7 @@ use super::verdict::{Check, Code, Fault, Verdict};
 use super::{Chances, Verifier};
 use crate::Progress;
 use crate::hash::{Digest, MerkleTree};
-use crate::replay::{self, Bounded, Cell, KvContext, PAGE_POSITIONS, Replay};
+use crate::replay::{self, Bounded, Cell, KvContext, Layout, PAGE_POSITIONS, Replay};
 use crate::spec::{Draw, Sampler, Step, TokenLogprobs};
 use crate::wire::commitment::{self, Index};
 use crate::wire::{Challenge, Choice, Extent, FrameReader, Part, Plan};
@@ -27,6 +27,7 @@ impl Audited {
 /// The audit of one choice.
 struct Audit<'a, R> {
     verifier: &'a Verifier,
+    layout: &'a Layout,
     frames: &'a mut FrameReader<R>,
     verdict: &'a mut Verdict,
     products: bool,
@@ -74,7 +75,8 @@ impl Verifier {
             return Err(fault);
         }
         frames.finish(&claim.signed)?;
-        let chances = plans.iter().map(|plan| Chances::new(challenge.level, &self.layout, plan.extent));
+        let layout = self.layout_of(&claim.signed.receipt);
+        let chances = plans.iter().map(|plan| Chances::new(challenge.level, layout, plan.extent));
         Ok(Audited(chances.reduce(Chances::least).expect("a receipt has a choice")))
     }
 }
@@ -102,13 +104,14 @@ impl<'a, R: Read> Audit<'a, R> {
         frames: &'a mut FrameReader<R>,
         verdict: &'a mut Verdict,
     ) -> Result<Self, Fault> {
-        let choice = &claim.signed.receipt.choices[number];
+        let (choice, layout) = (&claim.signed.receipt.choices[number], verifier.layout_of(&claim.signed.receipt));
         let extent = claim.signed.receipt.extent(choice);
-        let index = Index::from_digests(frames.digests(Index::length(extent, verifier.layout.streams()))?, extent);
+        let index = Index::from_digests(frames.digests(Index::length(extent, layout.streams()))?, extent);
         let is_committed = index.trace_root() == choice.trace_root && index.kv_root() == choice.kv_root;
         Fault::unless(is_committed, Code::Commitment, "the opening is not of the trace that the receipt commits to")?;
         Ok(Self {
             verifier,
+            layout,
             frames,
             verdict,
             products,
@@ -118,7 +121,7 @@ impl<'a, R: Read> Audit<'a, R> {
             logprobs: &claim.outputs[number].logprobs,
             index,
             draws: HashMap::new(),
-            context: verifier.layout.layers_of(0).map(|_| KvContext::default()).collect(),
+            context: layout.layers_of(0).map(|_| KvContext::default()).collect(),
         })
     }
 
@@ -128,7 +131,7 @@ impl<'a, R: Read> Audit<'a, R> {
                 self.read_kv(layer, heads.clone(), pages).map_err(|fault| fault.in_layer(layer))
             }
             Part::Cell { segment, position } => {
-                let first = self.verifier.layout.layers_of(segment).start;
+                let first = self.layout.layers_of(segment).start;
                 self.check_cell(segment, position).map_err(|fault| fault.at(position).in_layer(first))
             }
         }
@@ -146,7 +149,7 @@ impl<'a, R: Read> Audit<'a, R> {
 
     /// Replays the draw of every generated token.
     fn check_draws(&mut self, choice: &Choice, plan: &Plan) -> Result<(), Fault> {
-        let last = self.verifier.layout.segments() - 1;
+        let last = self.layout.segments() - 1;
         let mut tails = plan.parts.iter().filter_map(|part| match *part {
             Part::Cell { segment, position } if segment == last && position >= plan.extent.producing().start => {
                 Some(position)
@@ -155,7 +158,7 @@ impl<'a, R: Read> Audit<'a, R> {
         });
         let (mut next_tail, mut size, mut sampler) = (tails.next(), 0, self.sampler.clone());
         for (index, position) in self.extent.producing().enumerate() {
-            let mut bytes = vec![0; self.frames.peek()?.min(Draw::largest(self.verifier.layout.shape.tokens))];
+            let mut bytes = vec![0; self.frames.peek()?.min(Draw::largest(self.layout.shape.tokens))];
             let digest = self.frames.frame(&mut bytes)?;
             self.require_committed(digest, self.index.draws[index], 1, "a draw").map_err(|fault| fault.at(position))?;
             size += bytes.len() as u64;
@@ -177,7 +180,7 @@ impl<'a, R: Read> Audit<'a, R> {
     }
 
     fn read_kv(&mut self, layer: usize, heads: Range<usize>, pages: usize) -> Result<(), Fault> {
-        let layout = &self.verifier.layout;
+        let layout = self.layout;
         let (slot, row_length) = (layer % layout.profile.segment_layers(), layout.kv_row_bytes() / 2);
         // The buffers of the segment before are used again.
         let mut streams = std::mem::take(&mut self.context[slot].rows);
@@ -206,7 +209,7 @@ impl<'a, R: Read> Audit<'a, R> {
         let (page, row) = (position / PAGE_POSITIONS, position % PAGE_POSITIONS);
         let positions = self.frames.digests(self.extent.page_length(page))?;
         self.require_committed(commitment::page_digest(&positions), self.index.pages[page], 0, "a page")?;
-        let mut leaves = self.frames.digests(self.verifier.layout.leaves.len() - 1)?;
+        let mut leaves = self.frames.digests(self.layout.leaves.len() - 1)?;
         self.require_committed(commitment::position_digest(position, &leaves), positions[row], 0, "a position")?;
         leaves.extend(position.checked_sub(self.extent.producing().start).map(|index| self.index.closings[index]));
         Ok(leaves)
@@ -233,7 +236,7 @@ impl<'a, R: Read> Audit<'a, R> {
         let mut bytes = Vec::new();
         for leaf in leaves {
             let start = bytes.len();
-            bytes.resize(start + self.verifier.layout.leaves[leaf].len(), 0);
+            bytes.resize(start + self.layout.leaves[leaf].len(), 0);
             let digest = self.frames.frame(&mut bytes[start..])?;
             self.require_committed(digest, digests[leaf], 1, "a record")?;
         }
@@ -241,7 +244,7 @@ impl<'a, R: Read> Audit<'a, R> {
     }
 
     fn check_cell(&mut self, segment: usize, position: usize) -> Result<(), Fault> {
-        let Verifier { layout, basis, language, .. } = self.verifier;
+        let (Verifier { basis, language, .. }, layout) = (self.verifier, self.layout);
         let producing = self.extent.producing().contains(&position);
         let digests = self.read_leaf_digests(position)?;
         let residual = match segment {

@@ -4,8 +4,9 @@ use crate::error::require;
 use crate::hash::Domain;
 use crate::math::field::{self, P};
 use crate::math::grid::GridInput;
+use crate::model::quant::Fold;
 use crate::model::{Description, Model};
-use crate::replay::{Layout, Profile, Stack};
+use crate::replay::{Layout, Profile, Rounding, Stack};
 use crate::wire::envelope::Kind;
 use crate::{Progress, Result};
 use std::sync::Arc;
@@ -34,6 +35,13 @@ fn expand(seed: &[u8; 32], layout: &Layout) -> Zeroizing<Vec<u64>> {
     r
 }
 
+/// A key serves every profile, so it folds each stack for every kernel that may multiply by it.
+fn fold_of(stack: &Stack) -> Fold {
+    let mut roundings = Profile::ALL.iter().flat_map(|profile| profile.roundings(stack.kind));
+    let offsets = roundings.clone().any(|rounding| rounding.has_sums());
+    Fold { columns: stack.format.columns, offsets, halves: roundings.any(|&rounding| rounding == Rounding::Tiled) }
+}
+
 impl Key {
     /// Makes a key with a fresh secret, in one pass over the weights. Progress is in weights.
     pub fn generate(model: &Model, progress: Progress) -> Result<Self> {
@@ -44,14 +52,14 @@ impl Key {
     pub fn from_seed(model: &Model, seed: [u8; 32], progress: Progress) -> Self {
         let layout = Layout::new(model.description(), Profile::GgmlCpu);
         let r = expand(&seed, &layout);
-        let size = |stack: &Stack| (stack.rows * stack.columns) as u64;
+        let size = |stack: &Stack| (stack.rows * stack.format.columns) as u64;
         let (mut done, total) = (0, layout.stacks.iter().map(size).sum());
         let folds = layout.stacks.iter().map(|stack| {
-            let (mut fold, mut rest) = (vec![0; stack.columns], &r[..]);
+            let (mut fold, mut rest) = (vec![0; fold_of(stack).length()], &r[..]);
             for &matrix in &stack.matrices {
                 let own;
                 (own, rest) = rest.split_at(layout.shape.size_of(matrix.role).0);
-                model.install(|| model.weights(matrix).fold_into(own, &mut fold));
+                model.install(|| model.weights(matrix).fold_into(fold_of(stack), own, &mut fold));
             }
             done += size(stack);
             progress(done, total);
@@ -79,7 +87,7 @@ impl Key {
     }
 
     pub(super) fn into_secret(self, layout: &Layout) -> Result<Secret> {
-        let lengths_fit = self.folds.iter().map(Vec::len).eq(layout.stacks.iter().map(|stack| stack.columns));
+        let lengths_fit = self.folds.iter().map(Vec::len).eq(layout.stacks.iter().map(|stack| fold_of(stack).length()));
         require!(
             lengths_fit && self.folds.iter().flatten().all(|&element| element < P),
             "the key does not fit its own model"
@@ -91,7 +99,9 @@ impl Key {
 impl Secret {
     /// Freivalds' check: wrong products pass with probability 2^-61, and right ones always.
     pub fn accepts(&self, stack: &Stack, input: &GridInput, products: &[i64]) -> bool {
-        field::in_range(products)
-            && field::dot(&self.r[..stack.rows], products) == field::dot(&self.folds[stack.index], &input.values)
+        let part = &self.folds[stack.index][usize::from(input.half_weights) * fold_of(stack).part_length()..];
+        let (weights, offsets) = part.split_at(input.values.len());
+        let expected = field::dot(weights, &input.values) + field::dot(&offsets[..input.excess.len()], &input.excess);
+        field::in_range(products) && field::dot(&self.r[..stack.rows], products) == expected % P
     }
 }

@@ -15,7 +15,7 @@ use crate::error::{refuse, require};
 use crate::model::{Description, Model};
 use crate::replay::{Layout, Profile};
 use crate::spec::{self, Language, Request, Route};
-use crate::wire::{Challenge, Exchange, Level, MIN_WINDOW, Plan, SignedReceipt};
+use crate::wire::{Challenge, Exchange, Level, MIN_WINDOW, Plan, Receipt, SignedReceipt, Specs};
 use crate::{Error, Progress, Result};
 use products::Basis;
 use std::io::Read;
@@ -29,11 +29,13 @@ pub struct Policy {
     pub min_window: u64,
     /// The smallest context that may end a reply early. By default only the model's own may.
     pub min_context: u32,
+    /// A numerics profile to accept beside the strictest. A cheat would declare the loosest that passes.
+    pub allowed_profile: Profile,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { signer: None, min_window: MIN_WINDOW, min_context: u32::MAX }
+        Self { signer: None, min_window: MIN_WINDOW, min_context: u32::MAX, allowed_profile: Profile::GgmlCpu }
     }
 }
 
@@ -42,7 +44,8 @@ pub struct Verifier {
     /// What it demands.
     pub policy: Policy,
     language: Language,
-    layout: Layout,
+    /// One for each profile.
+    layouts: [Layout; 2],
     basis: Basis,
 }
 
@@ -55,16 +58,23 @@ fn ticket_of(exchange: &Exchange) -> Result<(SignedReceipt, [u8; 32])> {
 impl Verifier {
     /// A verifier that checks products by Freivalds.
     pub fn from_key(key: Key) -> Result<Self> {
-        let layout = Layout::new(key.description(), Profile::GgmlCpu);
-        let (language, basis) = (Language::new(key.description().clone()), Basis::Key(key.into_secret(&layout)?));
-        Ok(Self { policy: Policy::default(), language, layout, basis })
+        let layouts = Profile::ALL.map(|profile| Layout::new(key.description(), profile));
+        let (language, basis) = (Language::new(key.description().clone()), Basis::Key(key.into_secret(&layouts[0])?));
+        Ok(Self { policy: Policy::default(), language, layouts, basis })
     }
 
     /// A verifier that computes products itself, and needs no secret.
     pub fn from_model(model: Model) -> Self {
-        let (layout, language) =
-            (Layout::new(model.description(), Profile::GgmlCpu), Language::new(model.description().clone()));
-        Self { policy: Policy::default(), language, layout, basis: Basis::Weights(Box::new(model)) }
+        let layouts = Profile::ALL.map(|profile| Layout::new(model.description(), profile));
+        let language = Language::new(model.description().clone());
+        Self { policy: Policy::default(), language, layouts, basis: Basis::Weights(Box::new(model)) }
+    }
+
+    /// The layout under the profile that a receipt names, or under the strictest if it names none that is known.
+    pub fn layout_of(&self, receipt: &Receipt) -> &Layout {
+        let named =
+            serde_json::from_str::<Specs>(&receipt.specs).ok().and_then(|specs| specs.model.profile.parse().ok());
+        &self.layouts[named.unwrap_or(Profile::GgmlCpu) as usize]
     }
 
     /// The model that it expects.
@@ -104,10 +114,10 @@ impl Verifier {
     }
 
     fn plan(&self, signed: &SignedReceipt, challenge: &Challenge) -> Result<Vec<Plan>> {
-        let receipt = &signed.receipt;
+        let (receipt, layout) = (&signed.receipt, self.layout_of(&signed.receipt));
         let extents = receipt.choices.iter().map(|choice| receipt.extent(choice));
         require!(challenge.receipt == signed.id, "the challenge is for another receipt");
-        let fits = extents.clone().all(|extent| extent.positions() < self.layout.shape.context);
+        let fits = extents.clone().all(|extent| extent.positions() < layout.shape.context);
         require!(
             fits && extents.len() <= spec::OutputSpec::MAX_CHOICES,
             "the receipt has more tokens or choices than any response"
@@ -116,18 +126,19 @@ impl Verifier {
             challenge.products || matches!(self.basis, Basis::Weights(_)),
             "this audit holds no products, so only a verifier with the model's weights can check it"
         );
-        let plans = Plan::for_choices(challenge, &self.layout, extents)?;
+        let plans = Plan::for_choices(challenge, layout, extents)?;
         let cells = plans.iter().map(Plan::cells).sum();
         if cells > receipt.budget {
             let [asked, allowed] =
-                [cells, receipt.budget].map(|cells| cells / (self.layout.segments() * plans.len()) as u64);
+                [cells, receipt.budget].map(|cells| cells / (layout.segments() * plans.len()) as u64);
             refuse!("a deep audit of {asked} positions: this provider opens at most {allowed}, so name a range");
         }
         Ok(plans)
     }
 
     fn size_limit(&self, signed: &SignedReceipt, plans: &[Plan]) -> u64 {
-        plans.iter().zip(&signed.receipt.choices).map(|(plan, choice)| plan.size_limit(&self.layout, choice)).sum()
+        let layout = self.layout_of(&signed.receipt);
+        plans.iter().zip(&signed.receipt.choices).map(|(plan, choice)| plan.size_limit(layout, choice)).sum()
     }
 
     /// The most bytes that the opening for a challenge can have. It lies within a few percent of the true size.

@@ -2,6 +2,7 @@
 
 use super::Verifier;
 use super::verdict::{Check, Code, Fault, Verdict};
+use crate::replay::Profile;
 use crate::spec::{self, Finish, Job, Output, Reply, Request};
 use crate::wire::{self, Exchange, ModelSpec, Plan, Receipt, Response, SignedReceipt, Specs, Usage};
 use crate::{Error, Result};
@@ -128,21 +129,31 @@ impl Verifier {
         let message =
             format_args!("the provider claims the model {identity}, and the verifier is for {}", verdict.model);
         Fault::unless(specs.model.identity == self.description().identity, Code::Model, message)?;
-        let (claimed, expected) = (&specs.model, ModelSpec::new(self.description(), self.layout.profile));
+        let (claimed, profile) = (&specs.model, self.layout_of(receipt).profile);
+        let expected = ModelSpec::new(self.description(), profile);
         Fault::unless(
             claimed.profile == expected.profile && claimed.kv_type == expected.kv_type,
             Code::Profile,
             format_args!(
-                "the provider's numerics profile is {:?} with a KV cache in {:?}; only {:?} with {:?} is accepted",
-                claimed.profile, claimed.kv_type, expected.profile, expected.kv_type
+                "this verifier does not know the numerics profile {:?} with a KV cache in {:?}",
+                claimed.profile, claimed.kv_type
             ),
         )?;
+        Fault::unless(
+            profile == Profile::GgmlCpu || profile == self.policy.allowed_profile,
+            Code::Profile,
+            format_args!(
+                "the provider's numerics profile has wider bounds than the CPU's; accept it with --allow-profile {}",
+                profile.name()
+            ),
+        )?;
+        profile.admit(self.description()).map_err(|error| Fault::new(Code::Profile, error))?;
         Fault::unless(
             *claimed == expected,
             Code::Model,
             "the provider claims an adapter, or other constants than the model's",
         )?;
-        verdict.profile = Some(self.layout.profile.name());
+        verdict.profile = Some(profile.name());
 
         Fault::unless(
             specs.input.template == self.language.template_digest(request),
@@ -154,7 +165,7 @@ impl Verifier {
     /// Checks that a choice was sent as its tokens spell it.
     fn check_output(&self, claim: &Claim, index: usize) -> Result<(), Fault> {
         let (choice, received, shape) =
-            (&claim.signed.receipt.choices[index], &claim.outputs[index], &self.layout.shape);
+            (&claim.signed.receipt.choices[index], &claim.outputs[index], &self.description().shape);
         let context = shape.context.min(claim.signed.receipt.context as usize);
         let mut reply = Reply::new(&claim.job, index as u32, context);
         for &token in &choice.tokens {
@@ -224,7 +235,7 @@ impl Verifier {
             format_args!("the receipt stays open for {window} s, and {least} s are required"),
         )?;
         Fault::unless(
-            receipt.budget >= Plan::full_cells(&self.layout) * receipt.choices.len() as u64,
+            receipt.budget >= Plan::full_cells(self.layout_of(receipt)) * receipt.choices.len() as u64,
             Code::Budget,
             "the receipt does not allow a full audit",
         )?;

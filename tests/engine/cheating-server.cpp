@@ -17,9 +17,14 @@
 //   "window": N                           attend to the last N positions only
 //   "peek": true                          attend to the next position too
 //   "token": ID, "logit": VALUE           hand the sampler this logit
+//
+// With EMULATE_CUDA set, the server has an emulated GPU.
 
 #include "commitllm.h"
+#include "emulated-cuda.h"
 #include "ggml-backend.h"
+#include "ggml-cpp.h"
+#include "ggml-cpu.h"
 #include "llama-model.h"
 #include "llama.h"
 
@@ -28,9 +33,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 #include <fstream>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -48,10 +55,9 @@ struct cheater {
     std::map<std::string, llama_model *>        models;
     std::map<std::string, llama_adapter_lora *> adapters;
 
-    // Of the pass under way. Graphs are used again, so changes to their nodes are undone when it ends.
-    std::vector<cl_row>                rows;
-    bool                               is_masked = false;
-    std::vector<std::function<void()>> undo;
+    // Of the pass under way.
+    std::vector<cl_row>    rows;
+    std::set<const void *> altered_masks;
 };
 
 cheater & state() {
@@ -63,32 +69,50 @@ bool acts_at(const json & cheat, uint32_t position) {
     return !cheat.contains("positions") || (cheat["positions"][0] <= position && position < cheat["positions"][1]);
 }
 
-template <typename T> void replace_for_pass(T & place, T value) {
-    state().undo.emplace_back([&place, old = place] { place = old; });
-    place = value;
+// A tensor may lie on a device.
+template <typename T> void edit(ggml_tensor * tensor, const std::function<void(T *)> & change) {
+    std::vector<T> values(ggml_nelements(tensor));
+    ggml_backend_tensor_get(tensor, values.data(), 0, ggml_nbytes(tensor));
+    change(values.data());
+    ggml_backend_tensor_set(tensor, values.data(), 0, ggml_nbytes(tensor));
+}
+
+// The claimed weights have run, so the input is recorded as their kernel rounds it.
+void multiply_again(ggml_tensor * node, const ggml_tensor * weights) {
+    const ggml_context_ptr context(ggml_init({ 3 * (ggml_nbytes(node) + ggml_nbytes(node->src[1])) + (size_t{ 64 } << 20), nullptr, false }));
+
+    ggml_tensor * input = ggml_dup_tensor(context.get(), node->src[1]);
+    ggml_backend_tensor_get(node->src[1], input->data, 0, ggml_nbytes(input));
+    ggml_tensor * product = ggml_mul_mat(context.get(), const_cast<ggml_tensor *>(weights), input);
+    ggml_cgraph * graph   = ggml_new_graph(context.get());
+    ggml_build_forward_expand(graph, product);
+    ggml_graph_compute_with_ctx(context.get(), graph, llama_n_threads(state().context));
+    ggml_backend_tensor_set(node, product->data, 0, ggml_nbytes(node));
 }
 
 // Calls `visit` with each row of a node at which a cheat acts. The last layer keeps only the last rows.
 void for_each_row(const json & cheat, ggml_tensor * node, const std::function<void(float *, int64_t)> & visit) {
     const auto &  rows  = state().rows;
     const int64_t count = node->op == GGML_OP_ROPE ? node->ne[2] : node->ne[1];
-    for (int64_t row = 0; row < count; ++row) {
-        const int64_t width = ggml_nelements(node) / count;
-        if (acts_at(cheat, rows[rows.size() - count + row].position)) {
-            visit(static_cast<float *>(node->data) + row * width, width);
+    edit<float>(node, [&](float * values) {
+        for (int64_t row = 0; row < count; ++row) {
+            const int64_t width = ggml_nelements(node) / count;
+            if (acts_at(cheat, rows[rows.size() - count + row].position)) {
+                visit(values + row * width, width);
+            }
         }
-    }
+    });
 }
 
 // With one slot, the cache holds positions in order.
-void alter_mask(const json & cheat, ggml_tensor * mask) {
+void alter_mask(const json & cheat, ggml_fp16_t * mask, int64_t width) {
     const auto & rows = state().rows;
     for (size_t row = 0; row < rows.size(); ++row) {
         const int64_t position = rows[row].position;
         if (!acts_at(cheat, position)) {
             continue;
         }
-        ggml_fp16_t * cells = static_cast<ggml_fp16_t *>(mask->data) + row * mask->ne[0];
+        ggml_fp16_t * cells = mask + row * width;
         const auto    hide  = [&](int64_t start, int64_t end) {
             std::fill(cells + std::min(start, position), cells + std::clamp<int64_t>(end, 0, position), ggml_fp32_to_fp16(-INFINITY));
         };
@@ -115,22 +139,28 @@ bool is_named(const json & cheat, const char * key, const ggml_tensor * node) {
 
 void shift_positions(const ggml_tensor * rope, int32_t by) {
     if (std::string(rope->name).rfind("Qcur", 0) == 0) {
-        auto * positions = static_cast<int32_t *>(rope->src[1]->data);
-        std::for_each(positions, positions + rope->src[1]->ne[0], [by](int32_t & position) { position += by; });
+        edit<int32_t>(rope->src[1], [&](int32_t * positions) {
+            std::for_each(positions, positions + rope->src[1]->ne[0], [by](int32_t & position) { position += by; });
+        });
     }
+}
+
+void set_rope_base(ggml_tensor * rope, float base) {
+    std::memcpy(&rope->op_params[5], &base, sizeof(base));
+}
+
+const ggml_tensor * other_weights(const json & cheat, const ggml_tensor * node) {
+    const bool acts = node->op == GGML_OP_MUL_MAT && !ggml_is_empty(node) && cheat.contains("weights") && acts_at(cheat, state().rows[0].position);
+    return acts ? state().models[cheat["weights"]]->get_tensor(node->src[0]->name) : nullptr;
 }
 
 // Alters what a node will read. Returns whether the cheat wants to see its result.
 bool before(const json & cheat, ggml_tensor * node) {
     auto &     self     = state();
     const bool for_pass = acts_at(cheat, self.rows[0].position);
-    if (node->op == GGML_OP_MUL_MAT && for_pass && cheat.contains("weights")) {
-        if (const ggml_tensor * other = self.models[cheat["weights"]]->get_tensor(node->src[0]->name)) {
-            replace_for_pass(node->src[0], const_cast<ggml_tensor *>(other));
-        }
-    }
     if (node->op == GGML_OP_ROPE && for_pass && cheat.contains("rope_base")) {
-        replace_for_pass(reinterpret_cast<float &>(node->op_params[5]), cheat["rope_base"].get<float>());
+        set_rope_base(node, cheat["rope_base"]);
+        return true;
     }
     if (node->op == GGML_OP_ROPE && for_pass && cheat.contains("late_q")) {
         shift_positions(node, 1);
@@ -143,13 +173,21 @@ bool before(const json & cheat, ggml_tensor * node) {
             }
         }
     }
-    if (node->op == GGML_OP_FLASH_ATTN_EXT && !self.is_masked) {
-        alter_mask(cheat, node->src[3]);
+    const bool alters_mask = cheat.contains("hide") || cheat.contains("window") || cheat.contains("peek");
+    if (node->op == GGML_OP_FLASH_ATTN_EXT && alters_mask && self.altered_masks.count(node->src[3]) == 0) {
+        edit<ggml_fp16_t>(node->src[3], [&](ggml_fp16_t * mask) { alter_mask(cheat, mask, node->src[3]->ne[0]); });
     }
-    return is_named(cheat, "scale", node) || is_named(cheat, "swap", node);
+    return other_weights(cheat, node) || is_named(cheat, "scale", node) || is_named(cheat, "swap", node);
 }
 
 void after(const json & cheat, ggml_tensor * node) {
+    if (const ggml_tensor * weights = other_weights(cheat, node)) {
+        multiply_again(node, weights);
+    }
+    // Graphs are used again.
+    if (node->op == GGML_OP_ROPE && cheat.contains("rope_base")) {
+        set_rope_base(node, state().model->hparams.rope_freq_base_train);
+    }
     if (node->op == GGML_OP_ROPE && cheat.contains("late_q") && acts_at(cheat, state().rows[0].position)) {
         shift_positions(node, -1);
     }
@@ -176,7 +214,9 @@ bool observe(ggml_tensor * node, bool ask, void *) {
             after(cheat, node);
         }
     }
-    state().is_masked |= node->op == GGML_OP_FLASH_ATTN_EXT;
+    if (node->op == GGML_OP_FLASH_ATTN_EXT) {
+        state().altered_masks.insert(node->src[3]);
+    }
     return wanted;
 }
 
@@ -189,7 +229,9 @@ void read_cheats() {
     llama_set_adapter_cvec(self.context, nullptr, 0, width, -1, -1);
     for (const json & cheat : self.cheats) {
         if (const std::string file = cheat.value("weights", ""); !file.empty() && !self.models[file]) {
-            self.models[file] = llama_model_load_from_file(file.c_str(), llama_model_default_params());
+            llama_model_params params = llama_model_default_params();
+            params.n_gpu_layers       = 0;
+            self.models[file]         = llama_model_load_from_file(file.c_str(), params);
         }
         if (const std::string file = cheat.value("lora", ""); !file.empty() && !self.adapters[file]) {
             self.adapters[file] = llama_adapter_lora_init(self.model, file.c_str());
@@ -209,7 +251,6 @@ decltype(llama_init_from_model)   __real_llama_init_from_model;
 decltype(llama_set_adapters_lora) __real_llama_set_adapters_lora;
 decltype(cl_request_start)        __real_cl_request_start;
 decltype(cl_batch_begin)          __real_cl_batch_begin;
-decltype(cl_batch_end)            __real_cl_batch_end;
 decltype(cl_sample)               __real_cl_sample;
 
 llama_context * __wrap_llama_init_from_model(llama_model * model, llama_context_params params) {
@@ -236,15 +277,8 @@ cl_status __wrap_cl_request_start(cl_request * request, int32_t sequence, uint64
 
 cl_status __wrap_cl_batch_begin(const cl_provider * provider, const cl_row * rows, size_t count, cl_batch ** batch) {
     state().rows.assign(rows, rows + count);
-    state().is_masked = false;
+    state().altered_masks.clear();
     return __real_cl_batch_begin(provider, rows, count, batch);
-}
-
-cl_status __wrap_cl_batch_end(cl_batch * batch, bool computed) {
-    for (auto & undo = state().undo; !undo.empty(); undo.pop_back()) {
-        undo.back()();
-    }
-    return __real_cl_batch_end(batch, computed);
 }
 
 cl_status __wrap_cl_sample(cl_request * request, const float * logits, size_t count, cl_step * step) {
@@ -259,5 +293,8 @@ cl_status __wrap_cl_sample(cl_request * request, const float * logits, size_t co
 }
 
 int main(int argc, char ** argv) {
+    if (std::getenv("EMULATE_CUDA")) {
+        ggml_backend_register(emulated_cuda_reg());
+    }
     return llama_server(argc, argv);
 }

@@ -1,7 +1,7 @@
 //! How often audits catch a cheat that they may miss, beside the chances that the verdict states.
 
 use crate::support::*;
-use commitllm::replay::{Bound, KvContext, Layout, Profile};
+use commitllm::replay::{Layout, Profile};
 use commitllm::verifier::{Chances, Code, Outcome};
 use commitllm::wire::{Challenge, Exchange, Extent, Level, Part, Plan};
 use serde_json::json;
@@ -111,52 +111,9 @@ fn no_cell_and_no_tenth_is_opened_less_often_than_stated() {
     }
 }
 
-/// For each head, the shares of their bounds that the attention outputs use in each cell.
-fn attention_shares(trace: &Trace, positions: Range<usize>) -> Vec<Vec<Vec<f64>>> {
-    let shares_of = |head: usize| {
-        let alone = |layer: &KvContext| KvContext { heads: head..head + 1, rows: vec![layer.rows[head].clone()] };
-        let context: Vec<_> = trace.layers.iter().map(alone).collect();
-        // The last segment has fewer layers than the others.
-        let cells = positions
-            .clone()
-            .flat_map(|position| (0..trace.layout.segments() - 1).map(move |segment| (segment, position)));
-        let shares = cells.map(|(segment, position)| {
-            let found = trace.replay(segment, position, &context[trace.layout.layers_of(segment)]).shares;
-            found.into_iter().filter(|&(bound, ..)| bound == Bound::Attention).map(|(.., share)| share).collect()
-        });
-        shares.collect()
-    };
-    (0..trace.layout.shape.kv_heads).map(shares_of).collect()
-}
-
 #[test]
 fn dropped_context_at_8000_positions() {
-    let (path, count) = (smollm2("q8_0"), sized(8, 64));
-    let (forger, model) =
-        (Forger::cheating(&path, &["--commitllm-ring", "640", "--commitllm-window", "900"]), weights(&path));
-    // The first tokens draw much attention, so a provider that wants good text keeps them.
-    let drops = [("the older half", [4, 4000], 0.85), ("64 tokens", [4000, 4064], 0.16)];
-    let positions = |index: usize| 8000 - (index + 1) * count..8000 - index * count;
-    let cheat =
-        |index: usize| json!({"hide": drops[index].1, "positions": [positions(index).start, positions(index).end]});
-    let prompt = text_tokens(forger.verifier.language(), "prose", 8000, 1);
-    let body = json!({"prompt": prompt, "max_tokens": 1});
-    let exchange = forger.server.ask_cheating(&forger.verifier, &body, &json!([cheat(0), cheat(1)]));
-    let trace = Trace::within(&forger, &model, &exchange, Level::Deep { start: positions(1).start as u32, end: 8000 });
-
-    for (index, (dropped, _, to_beat)) in drops.into_iter().enumerate() {
-        let shares = attention_shares(&trace, positions(index));
-        // For each cell and layer, the share of its KV heads that catch it.
-        let catching =
-            |cell: usize, layer: usize| shares.iter().filter(|head| head[cell][layer] > 1.0).count() as f64 / 3.0;
-        let mean =
-            |of_cell: &dyn Fn(usize) -> f64| (0..shares[0].len()).map(of_cell).sum::<f64>() / shares[0].len() as f64;
-        let one_head = mean(&|cell| 1.0 - (0..4).map(|layer| 1.0 - catching(cell, layer)).product::<f64>());
-        let all_heads = mean(&|cell| (0..4).any(|layer| catching(cell, layer) > 0.0).into());
-        let one_layer = mean(&|cell| (0..4).map(|layer| catching(cell, layer)).sum::<f64>() / 4.0);
-        figure(
-            json!({"dropped": dropped, "cells": shares[0].len(), "routine cell": one_head, "full cell": all_heads, "one head of one layer": one_layer}),
-        );
-        assert!(one_head > to_beat, "{dropped}");
-    }
+    let forger = Forger::cheating(&smollm2("q8_0"), &["--commitllm-ring", "640", "--commitllm-window", "900"]);
+    let [half, few] = dropped_context(&forger, &weights(&smollm2("q8_0")), 8000);
+    assert!(half > 0.85 && few > 0.16);
 }

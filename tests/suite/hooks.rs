@@ -54,9 +54,7 @@ fn call_hooks(provider: &Provider, batch: &Batch, rows: &[Row], skipped: Option<
         count += 1;
     };
     for stack in &layout.stacks {
-        call(&|| {
-            batch.matmul(stack.matrices[0], rows, &bytes[..rows.len() * stack.rounding.engine_bytes(stack.columns)])
-        });
+        call(&|| batch.matmul(stack.matrices[0], rows, &bytes[..rows.len() * stack.format.engine_bytes()]));
     }
     for layer in 0..shape.layers {
         call(&|| batch.attention(layer, rows, &halves, &halves));

@@ -6,6 +6,7 @@ mod support;
 mod abi;
 mod cheats;
 mod command;
+mod cuda;
 mod detection;
 mod honest;
 mod hooks;

@@ -5,7 +5,7 @@ use commitllm::math::field::{self, P};
 use commitllm::math::grid::{GridInput, Operand};
 use commitllm::math::{Isa, float};
 use commitllm::model::Model;
-use commitllm::replay::{Layout, Profile, Rounding, record};
+use commitllm::replay::{Format, Layout, Profile, Rounding};
 use commitllm::spec::{Language, Request, Route, Sampler};
 use commitllm::verifier::{Key, Outcome, Verifier};
 use commitllm::wire::Level;
@@ -56,15 +56,20 @@ fn exact_products_at_the_ends_of_their_range() {
         weights.for_each_row(|row, weights| {
             codes.extend(weights.iter().filter(|_| row == 0).map(|&weight| if weight < 0 { -128_i8 } else { 127 }))
         });
-        let scales: Vec<_> = (0..stack.columns / stack.rounding.block())
+        let scales: Vec<_> = (0..stack.format.columns / stack.format.roundings[0].block())
             .map(|_| 1e20 * (1.0 + random.below(1000) as f64 / 999.0))
             .collect();
         let (input, products) = same_on_each(|| {
-            let operand = match stack.rounding {
+            let operand = match stack.format.roundings[0] {
                 Rounding::Float => {
                     Operand::Float(codes.iter().zip(&scales).map(|(&code, scale)| f64::from(code) * scale).collect())
                 }
-                _ => Operand::Blocks { codes: codes.clone(), scales: scales.clone() },
+                _ => Operand::Blocks {
+                    codes: codes.clone(),
+                    scales: scales.clone(),
+                    sums: Vec::new(),
+                    half_weights: false,
+                },
             };
             let (input, mut products) =
                 (GridInput::new(operand, stack.weight_bits), vec![0; weights.bytes.len() / weights.row_bytes()]);
@@ -104,16 +109,17 @@ fn field_dot_products() {
 #[test]
 fn capture() {
     let mut random = Random(8);
-    for (rounding, scale, block) in [(Rounding::Q8_0, 2, 34), (Rounding::Q8K, 4, 292)] {
-        let row: Vec<u8> = (0..rounding.engine_bytes(768)).map(|_| random.next() as u8).collect();
-        let [bits, _] = [false, true].map(|whole| {
+    for (roundings, scale, block) in [(&[Rounding::Q8_0], 2, 34), (&[Rounding::Q8K], 4, 292)] {
+        let formats = [false, true].map(|whole| Format { roundings, columns: 768, whole });
+        let row: Vec<u8> = (0..formats[0].engine_bytes()).map(|_| random.next() as u8).collect();
+        let [bits, _] = formats.map(|format| {
             same_on_each(|| {
-                let mut record = vec![0; rounding.record_bytes(768, whole)];
-                record::encode(rounding, whole, &row, &mut record);
+                let mut record = vec![0; format.bytes()];
+                format.encode(&row, &mut record);
                 record
             })
         });
-        for (index, code) in row.chunks(block).flat_map(|block| &block[scale..][..rounding.block()]).enumerate() {
+        for (index, code) in row.chunks(block).flat_map(|block| &block[scale..][..roundings[0].block()]).enumerate() {
             assert_eq!(bits[bits.len() - 96 + index / 8] >> (index % 8) & 1, code & 1);
         }
     }

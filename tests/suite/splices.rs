@@ -101,7 +101,7 @@ fn scales_and_checkpoints_that_are_nan_infinite_zero_or_huge() {
     // Between them these layers have every kind of record at every site.
     for stack in [1, 3, 6].into_iter().flat_map(|layer| trace.layout.stacks_of(layer)) {
         let (at, layer, cheat) = (stack.record.start, stack.layer, format!("{:?}", stack.site));
-        for number in odd_numbers(stack.rounding == Rounding::Q8_0) {
+        for number in odd_numbers(stack.format.roundings[0] == Rounding::Q8_0) {
             let code = if stack.site == Site::Out { Code::CellAttention } else { Code::CellRounding };
             assert_caught(&audit(at, &number, &|parts| opens_head(layer.min(5), 0, parts)), code, Some(layer), &cheat);
             if stack.site == Site::Out {

@@ -23,6 +23,12 @@ impl Forger {
         Self::of(verifier(claimed), Server::cheating(claimed, options))
     }
 
+    pub fn on_gpu(claimed: &std::path::Path, options: &[&str], may_cheat: bool) -> Self {
+        let mut verifier = verifier(claimed);
+        verifier.policy.allowed_profile = commitllm::replay::Profile::GgmlCuda;
+        Self::of(verifier, Server::on_gpu(claimed, options, may_cheat).unwrap_or_else(|log| panic!("{log}")))
+    }
+
     pub fn with_template(name: &str) -> Self {
         let (verifier, server) = with_template(&smollm2("q8_0"), name);
         Self::of(verifier, server)

@@ -69,7 +69,7 @@ impl<'a> LeaningEngine<'a> {
             }
             bytes.extend([scale.as_bytes(), codes[codes.len() - 32..].as_bytes()].concat());
         }
-        (Operand::Blocks { codes, scales }, bytes)
+        (Operand::Blocks { codes, scales, sums: Vec::new(), half_weights: false }, bytes)
     }
 
     fn project<const N: usize>(
@@ -82,10 +82,12 @@ impl<'a> LeaningEngine<'a> {
     ) -> [Bounded; N] {
         let (model, layout) = (self.provider.model(), self.provider.layout());
         let stack = layout.stacks_of(layer).iter().find(|stack| stack.site == site).unwrap();
-        let (operand, bytes) = self.round(stack.rounding, input);
+        let (operand, bytes) = self.round(stack.format.roundings[0], input);
         batch.matmul(stack.matrices[0], &[row], &bytes).unwrap();
-        let (input, relative) =
-            (GridInput::new(operand, stack.weight_bits), layout.profile.product_error(stack.rounding, stack.columns));
+        let (input, relative) = (
+            GridInput::new(operand, stack.weight_bits),
+            layout.profile.product_error(stack.format.roundings[0], stack.format.columns),
+        );
         std::array::from_fn(|index| {
             let norms = &model.description().matrices[stack.matrices[index].index()].norms;
             let mut products = vec![0; norms.codes.len()];
@@ -97,13 +99,15 @@ impl<'a> LeaningEngine<'a> {
     /// Runs the next position, and returns its logits.
     pub fn forward(&mut self, batch: &Batch, row: Row) -> Vec<f32> {
         let (model, layout) = (self.provider.model().description(), self.provider.layout());
-        let (shape, angles) = (&model.shape, bridge::rope_angles(model, row.position as usize));
-        let normed = |residual: &Bounded, norm: usize| bridge::rms_norm(residual, &model.norms[norm], shape.epsilon);
+        let (shape, errors) = (&model.shape, layout.profile.errors());
+        let turns = bridge::rope_turns(model, layout.profile, row.position as usize);
+        let normed =
+            |residual: &Bounded, norm: usize| bridge::rms_norm(residual, &model.norms[norm], shape.epsilon, errors);
         let mut residual = Bounded::embedding(model, self.provider.model().embedding(row.token as usize).0);
         for layer in 0..shape.layers {
             let [mut q, mut k, v] = self.project(batch, row, layer, Site::Qkv, &normed(&residual, 2 * layer));
-            bridge::rope(&mut q, 0..shape.heads * shape.head_size, &angles);
-            bridge::rope(&mut k, 0..shape.kv_heads * shape.head_size, &angles);
+            bridge::rope(&mut q, 0..shape.heads * shape.head_size, &turns);
+            bridge::rope(&mut k, 0..shape.kv_heads * shape.head_size, &turns);
             let [k, v] = [k, v].map(|x| Vec::from_iter(x.values.iter().zip(&x.errors).map(|(&x, &e)| self.half(x, e))));
             batch.attention(layer, &[row], &k, &v).unwrap();
             for ((rows, k), v) in
@@ -111,12 +115,12 @@ impl<'a> LeaningEngine<'a> {
             {
                 rows.extend([k, v].concat());
             }
-            let attended = attend(shape, &q, &self.cache[layer], row.position as usize);
+            let attended = attend(shape, layout.profile, &q, &self.cache[layer], row.position as usize);
             let [out] = self.project(batch, row, layer, Site::Out, &attended);
             bridge::add(&mut residual, &out);
 
             let [mut gate, up] = self.project(batch, row, layer, Site::GateUp, &normed(&residual, 2 * layer + 1));
-            bridge::swiglu(&mut gate, &up);
+            bridge::swiglu(&mut gate, &up, errors);
             let [down] = self.project(batch, row, layer, Site::Down, &gate);
             bridge::add(&mut residual, &down);
             if layout.checkpoint_before(layer + 1).is_some() {

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, unused_imports, reason = "each of them uses a part")]
 
+mod dropped;
 mod figures;
 mod forger;
 mod inputs;
@@ -10,6 +11,7 @@ mod server;
 mod timing;
 mod trace;
 
+pub use dropped::*;
 pub use figures::*;
 pub use forger::*;
 pub use inputs::*;
@@ -29,7 +31,7 @@ pub fn quiet(_: u64, _: u64) {}
 
 /// Something that `make` puts in `build/`.
 pub fn built(path: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("build").join(path);
+    let path = std::path::absolute("build").unwrap().join(path);
     assert!(path.exists(), "{} is missing: run `make test` or `make bench`", path.display());
     path
 }

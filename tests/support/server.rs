@@ -31,12 +31,23 @@ impl Server {
 
     /// `tests/engine/cheating-server.cpp`, which is honest until it is told to [cheat](Self::cheat).
     pub fn cheating(claimed: &Path, options: &[&str]) -> Self {
-        let mut command = Command::new(built("test-bin/cheating-server"));
+        Self::ready_to_cheat(Command::new(built("test-bin/cheating-server")), claimed, options).unwrap()
+    }
+
+    /// A server with an emulated GPU, or where `GPU` is set with the machine's own. Cheating keeps that from using CUDA
+    /// graphs and some fusions, so an honest server on a real GPU is the ordinary one.
+    pub fn on_gpu(claimed: &Path, options: &[&str], may_cheat: bool) -> Result<Self, String> {
+        let is_real = std::env::var_os("GPU").is_some();
+        let mut command =
+            Command::new(built(if is_real && !may_cheat { "bin/llama-server" } else { "test-bin/cheating-server" }));
+        command.envs((!is_real).then_some(("EMULATE_CUDA", "1")));
+        Self::ready_to_cheat(command, claimed, &[&["--fit", "off", "--ctx-size", "8192"], options].concat())
+    }
+
+    fn ready_to_cheat(mut command: Command, claimed: &Path, options: &[&str]) -> Result<Self, String> {
         command.env("CHEATS", "cheats.json");
         let own = ["--parallel", "1", "--flash-attn", "on", "--commitllm-deep", "1000000"];
-        let server = Self::start(command, claimed, &[&own, options].concat(), true).unwrap();
-        server.cheat(&json!([]));
-        server
+        Self::start(command, claimed, &[&own, options].concat(), true).inspect(|server| server.cheat(&json!([])))
     }
 
     /// Sets the list of cheats for the requests to come.

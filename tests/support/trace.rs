@@ -4,7 +4,7 @@
 use super::*;
 use commitllm::hash::{Digest, Domain};
 use commitllm::math::grid::GridInput;
-use commitllm::replay::{Bound, Bounded, Cell, KvContext, Layout, PAGE_POSITIONS, Profile, Replay, Stack, Witness};
+use commitllm::replay::{Bound, Bounded, Cell, KvContext, Layout, PAGE_POSITIONS, Replay, Stack, Witness};
 use commitllm::spec::Request;
 use commitllm::verifier::Verdict;
 use commitllm::wire::commitment::{self, Index};
@@ -68,7 +68,10 @@ impl<'a> Trace<'a> {
         let (extent, mut frames) = (extent_of(exchange), frames_of(&opening).into_iter().skip(1));
         let mut trace = Self {
             model,
-            layout: Rc::new(Layout::new(model.description(), Profile::GgmlCpu)),
+            layout: Rc::new(Layout::new(
+                model.description(),
+                forger.verifier.layout_of(&receipt_of(exchange).receipt).profile,
+            )),
             extent,
             tokens: [prompt, receipt_of(exchange).receipt.choices.remove(0).tokens].concat(),
             rows: vec![Vec::new(); extent.positions()],
