@@ -1,13 +1,14 @@
+use std::fmt::Display;
 use std::path::Path;
 
 /// Why an operation could not be carried out. A provider that is caught cheating yields a verdict, never an error.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A file, request or argument is malformed.
-    #[error("{0}")]
+    #[error("{}", brief(.0))]
     Invalid(String),
     /// The input is well formed, but uses the named feature, which cannot be verified.
-    #[error("not supported: {0}")]
+    #[error("not supported: {}", brief(.0))]
     Unsupported(String),
     /// The trace ring has no room now.
     #[error("{0}")]
@@ -28,6 +29,30 @@ impl Error {
     pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
         move |error| Self::Failed(format!("{}: {error}", path.display()))
     }
+}
+
+/// A message of about a thousand bytes at most. One that quotes its input at length loses its middle.
+pub(crate) fn brief(message: impl Display) -> String {
+    let text = message.to_string();
+    if text.len() <= 1000 {
+        return text;
+    }
+    format!("{}…{}", &text[..text.floor_char_boundary(700)], &text[text.ceil_char_boundary(text.len() - 297)..])
+}
+
+/// What a file is, if it is of a kind that people name by mistake or that a failed download leaves.
+pub(crate) fn kind_of_file(bytes: &[u8]) -> Option<&'static str> {
+    Some(match bytes {
+        [] => "empty",
+        [b'G', b'G', b'U', b'F', ..] => "a GGUF model",
+        [b'C', b'L', b'L', b'M', ..] => "a key, a bundle or a part of one",
+        [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => "a safetensors file",
+        [b'P', b'K', 3, 4, ..] => "a zip archive or a PyTorch checkpoint",
+        [b'<', ..] => "a web page",
+        [b'{', ..] => "JSON",
+        _ if bytes.starts_with(b"version https://git-lfs") => "a Git LFS pointer",
+        _ => return None,
+    })
 }
 
 /// Returns [`Error::Invalid`] with a formatted message unless a condition holds.

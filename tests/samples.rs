@@ -2,9 +2,11 @@
 //!
 //! They come from the real server and a seeded five-layer model with all seven weight types. The keys guard nothing.
 
+use commitllm::Error;
 use commitllm::verifier::{Code, Key, Verifier};
-use commitllm::wire::Bundle;
 use commitllm::wire::envelope::Kind;
+use commitllm::wire::{Bundle, Challenge, Level, SignedReceipt};
+use commitllm_fuzz::sample::{self, BUNDLE, HONEST, KEY, SIGNING_KEY};
 
 #[test]
 fn version_1() {
@@ -21,4 +23,32 @@ fn version_1() {
     assert_eq!((honest.code, honest.level, honest.signer), (Code::Ok, Some("routine"), Some(signer)));
     let faked = verify(include_bytes!("samples/v1/faked-attention.bundle"));
     assert_eq!((faked.code, faked.layer, faked.evidence), (Code::CellAttention, Some(2), true));
+}
+
+#[test]
+fn version_1_receipt_and_challenge() {
+    let bytes = include_bytes!("samples/v1/honest.receipt");
+    let SignedReceipt { receipt, id, .. } = SignedReceipt::decode(bytes).unwrap();
+    assert_eq!((receipt.prompt_tokens, receipt.choices.len(), receipt.choices[0].tokens.len()), (58, 1, 8));
+    assert_eq!(receipt.sign(&SIGNING_KEY), (id, bytes.into()));
+
+    let encoded = include_bytes!("samples/v1/honest.challenge");
+    let challenge: Challenge = Kind::Challenge.decode(encoded).unwrap();
+    assert_eq!((challenge.receipt, challenge.level, challenge.products), (id, Level::Routine, true));
+    assert_eq!(Kind::Challenge.encode(&challenge), encoded);
+    assert_eq!(sample::verify(&sample::with_receipt(bytes).0, &challenge, HONEST.opening).unwrap().code, Code::Ok);
+}
+
+#[test]
+fn a_later_version_is_refused_by_its_number() {
+    let later = |bytes: &[u8]| [&bytes[..8], &[2], &bytes[9..]].concat();
+    let later_file = |file| sample::sealed(&later(sample::unsealed(file)));
+    for error in [
+        Key::decode(&later_file(KEY)).err(),
+        Bundle::decode(&later_file(BUNDLE)).err(),
+        SignedReceipt::decode(&later(include_bytes!("samples/v1/honest.receipt"))).err(),
+        Kind::Challenge.decode::<Challenge>(&later(include_bytes!("samples/v1/honest.challenge"))).err(),
+    ] {
+        assert!(matches!(&error, Some(Error::Unsupported(cause)) if cause.starts_with("version 2 ")), "{error:?}");
+    }
 }

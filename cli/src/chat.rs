@@ -1,6 +1,6 @@
 //! `commitllm chat`: one request, and its audit.
 
-use crate::files::Draft;
+use crate::files::{self, Draft};
 use crate::http::{Refusal, Server};
 use crate::report::{self, Bar};
 use anyhow::{Context, Result, ensure};
@@ -156,7 +156,7 @@ pub fn run(options: &Options, json: bool) -> Result<(Verdict, bool)> {
     let verifier = options.trust.verifier()?;
 
     let prompt = match options.prompt.as_str() {
-        "-" => std::io::read_to_string(std::io::stdin()).context("cannot read the prompt")?,
+        "-" => files::text(std::io::stdin()).context("cannot read the prompt")?,
         text => text.into(),
     };
     let system = options.system.iter().map(|text| json!({"role": "system", "content": text}));

@@ -3,16 +3,27 @@
 use crate::report::Bar;
 use anyhow::{Context, Result, ensure};
 use commitllm::model::Model;
+use commitllm::spec::Request;
 use commitllm::wire::envelope::Kind;
 use memmap2::Mmap;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
 pub fn map(path: &Path) -> Result<Mmap> {
-    ensure!(!path.is_dir(), "{} is a folder", path.display());
+    let kind = path.metadata().with_context(|| path.display().to_string())?;
+    ensure!(!kind.is_dir(), "{} is a folder", path.display());
+    ensure!(kind.is_file(), "{} is a pipe or a device; name a file", path.display());
     // SAFETY: the command's inputs must not change while it runs.
     std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) }).with_context(|| path.display().to_string())
+}
+
+/// Reads a prompt or a template, neither of which can be larger than a request.
+pub fn text(source: impl Read) -> Result<String> {
+    let mut bytes = Vec::new();
+    source.take(Request::LIMIT as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= Request::LIMIT, "it has more than {} bytes", Request::LIMIT);
+    Ok(str::from_utf8(&bytes).context("it is not UTF-8 text")?.trim_start_matches('\u{feff}').into())
 }
 
 pub fn model(path: &Path) -> Result<Model> {

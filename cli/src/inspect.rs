@@ -74,7 +74,8 @@ fn describe(path: &Path) -> Result<Value> {
             let ticket = [Route::Chat, Route::Completion]
                 .into_iter()
                 .find_map(|route| ResponseReader::read(route, text).ok()?.ticket);
-            match ticket.map(|ticket| ticket.receipt).or_else(|| BASE64_STANDARD.decode(text).ok()) {
+            let decoded = || (text.len() <= ResponseReader::LIMIT).then(|| BASE64_STANDARD.decode(text).ok())?;
+            match ticket.map(|ticket| ticket.receipt).or_else(decoded) {
                 Some(signed) if Kind::of(&signed) == Some(Kind::Receipt) => {
                     Ok(json!({"kind": "receipt", "version": VERSION, "receipt": receipt(&signed)?}))
                 }
@@ -85,14 +86,15 @@ fn describe(path: &Path) -> Result<Value> {
     described.with_context(|| path.display().to_string())
 }
 
-/// One line for each value, under its path.
+/// One line for each value, under its path. A long path is not repeated for all that lies below it.
 fn outline(value: &Value, path: &str, lines: &mut String) {
     let below = |name: &str| if path.is_empty() { name.into() } else { format!("{path}.{}", name.escape_debug()) };
+    let is_short = path.len() <= 128;
     match value {
-        Value::Object(entries) if !entries.is_empty() => {
+        Value::Object(entries) if is_short && !entries.is_empty() => {
             entries.iter().for_each(|(name, value)| outline(value, &below(name), lines))
         }
-        Value::Array(items) if items.iter().any(Value::is_object) => {
+        Value::Array(items) if is_short && items.iter().any(Value::is_object) => {
             items.iter().enumerate().for_each(|(index, item)| outline(item, &below(&index.to_string()), lines));
         }
         _ => lines.push_str(&format!("{path}: {value}\n")),

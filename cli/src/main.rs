@@ -90,7 +90,8 @@ impl Trust {
         };
         if let Some(path) = &self.chat_template {
             let name = || path.display().to_string();
-            verifier.pin_template(&std::fs::read_to_string(path).with_context(name)?).with_context(name)?;
+            let source = files::text(std::fs::File::open(path).with_context(name)?).with_context(name)?;
+            verifier.pin_template(&source).with_context(name)?;
         }
         let defaults = Policy::default();
         verifier.policy =

@@ -1,14 +1,11 @@
 //! Whatever a model writes, the client reads from a stream what it would have read from a whole response.
 
-use crate::sample;
+use crate::sample::{self, FIRST_BYTE};
 use crate::template::{self, LANGUAGES};
 use commitllm::spec::{Job, Output, Reply, Route};
 use commitllm::wire::{ResponseReader, ResponseWriter, Ticket, Usage};
 use serde_json::json;
 use std::sync::LazyLock;
-
-/// The sample vocabulary's token for the byte 0. The other bytes follow it.
-const FIRST_BYTE: u32 = 3;
 
 /// Each syntax of calls, with reasoning split off and with it left in.
 static JOBS: LazyLock<Vec<Job>> = LazyLock::new(|| {

@@ -15,6 +15,8 @@ use std::sync::{Arc, LazyLock};
 pub const KEY: &[u8] = include_bytes!("../../tests/samples/v1/verifier.key");
 /// The bundle of an honest provider.
 pub const BUNDLE: &[u8] = include_bytes!("../../tests/samples/v1/honest.bundle");
+/// The sample vocabulary's token for the byte 0. The other bytes follow it.
+pub const FIRST_BYTE: u32 = 3;
 
 /// The verifier of [`KEY`].
 pub static VERIFIER: LazyLock<Verifier> = LazyLock::new(|| Verifier::from_key(Key::decode(KEY).unwrap()).unwrap());

@@ -29,11 +29,12 @@ const DIALECT: &str = r#"{% set ns = namespace(text='', list=[], n=0) %}
 {{ '{:>4}'.format(block) }}{{ '%3d' | format(1) }}{{ '-'.join(messages | map(attribute='role') | unique | list) }}
 {{ bos_token if messages | length > 0 else raise_exception('none') }}"#;
 
-fn source(call: &str) -> String {
+/// A template with reasoning and with calls in one of the four syntaxes.
+pub fn source(syntax: usize) -> String {
     let head = "{{ tools | default([]) | tojson }}{% for m in messages %}<{{ m.role }}>\
         {% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}\
         {% for c in m.tool_calls | default([]) | map(attribute='function') %}";
-    [head, call, "{% endfor %}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"].concat()
+    [head, CALLS[syntax], "{% endfor %}{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"].concat()
 }
 
 fn pinned(source: &str) -> commitllm::Result<Language> {
@@ -42,7 +43,8 @@ fn pinned(source: &str) -> commitllm::Result<Language> {
 }
 
 /// The sample model under a template with reasoning, for each syntax of calls.
-pub static LANGUAGES: LazyLock<[Language; 4]> = LazyLock::new(|| CALLS.map(|call| pinned(&source(call)).unwrap()));
+pub static LANGUAGES: LazyLock<[Language; 4]> =
+    LazyLock::new(|| std::array::from_fn(|syntax| pinned(&source(syntax)).unwrap()));
 
 /// A request with each kind of message, and the tool `f`.
 pub fn conversation() -> Value {
@@ -61,7 +63,7 @@ pub fn conversation() -> Value {
 }
 
 fn seeds() -> Vec<Vec<u8>> {
-    CALLS.map(source).into_iter().chain([DIALECT.into()]).map(String::into_bytes).collect()
+    (0..CALLS.len()).map(source).chain([DIALECT.into()]).map(String::into_bytes).collect()
 }
 
 fn run(input: &[u8]) -> bool {

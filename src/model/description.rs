@@ -1,6 +1,7 @@
 //! Everything about a model that a replay needs, apart from its matrices.
 
 use super::Vocabulary;
+use super::lists::at_most;
 use super::quant::WeightType;
 use crate::Result;
 use crate::error::require;
@@ -11,6 +12,8 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 /// The most columns that a matrix may have.
 pub const MAX_WIDTH: usize = 1 << 16;
+const MAX_LAYERS: usize = 1024;
+pub const MAX_MATRICES: usize = 7 * MAX_LAYERS + 1;
 
 /// The public part of a key, which anyone with the weights can recompute.
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
@@ -32,8 +35,10 @@ pub struct Description {
     /// What divides the angle of each RoPE pair.
     pub rope_factors: Vec<f32>,
     /// RMS norm weights: attention and FFN for each layer, then the final norm.
+    #[borsh(deserialize_with = "at_most::<{ 2 * MAX_LAYERS + 1 }, _>")]
     pub norms: Vec<Vec<f32>>,
     /// In the order of [`Shape::matrices`].
+    #[borsh(deserialize_with = "at_most::<MAX_MATRICES, _>")]
     pub matrices: Vec<MatrixInfo>,
 }
 
@@ -175,13 +180,13 @@ impl Shape {
 
     pub(super) fn validate(&self) -> Result<()> {
         let limits = [
-            ("layer count", self.layers, 1024),
+            ("layer count", self.layers, MAX_LAYERS),
             ("width", self.width, MAX_WIDTH),
             ("FFN width", self.ffn, MAX_WIDTH),
             ("head size", self.head_size, 1024),
             ("head count", self.heads, MAX_WIDTH / self.head_size.max(1)),
             ("KV head count", self.kv_heads, self.heads),
-            ("vocabulary size", self.tokens, 1 << 20),
+            ("vocabulary size", self.tokens, Vocabulary::MAX_TOKENS),
             ("context length", self.context, 1 << 24),
         ];
         for (what, value, limit) in limits {

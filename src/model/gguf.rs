@@ -1,12 +1,15 @@
 //! A bounded reader for GGUF files, whole or split.
 
-use crate::error::{refuse, require};
+use crate::error::{kind_of_file, refuse, require};
 use crate::{Error, Result};
 use memmap2::Mmap;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
 
+/// For the headers of all parts together.
+const MAX_HEADER: usize = 64 << 20;
+const MAX_TEXT: usize = 1 << 20;
 const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_ARRAY: u64 = 1 << 22;
 const MAX_FILES: u64 = 4096;
@@ -22,6 +25,7 @@ pub struct Gguf {
     /// Where each value of the first file lies, from its type tag on.
     metadata: BTreeMap<String, Range<usize>>,
     tensors: BTreeMap<String, Tensor>,
+    header_bytes: usize,
 }
 
 /// An entry of the tensor table.
@@ -42,14 +46,21 @@ pub struct Value<'a> {
     bytes: &'a [u8],
 }
 
-struct Cursor<'a>(&'a [u8]);
+struct Cursor<'a> {
+    bytes: &'a [u8],
+    at: usize,
+}
 
 impl<'a> Cursor<'a> {
+    fn new(bytes: &'a [u8]) -> Self {
+        Self { bytes, at: 0 }
+    }
+
     fn take(&mut self, count: u64) -> Result<&'a [u8]> {
-        require!(count <= self.0.len() as u64, "the file ends inside its header; is the download complete?");
-        let taken;
-        (taken, self.0) = self.0.split_at(count as usize);
-        Ok(taken)
+        require!(count <= (MAX_HEADER - self.at) as u64, "the header has more than {MAX_HEADER} bytes");
+        let taken = self.bytes[self.at..].get(..count as usize);
+        self.at += count as usize;
+        taken.ok_or_else(|| Error::Invalid("the file ends inside its header; is the download complete?".into()))
     }
 
     fn number(&mut self, size: u64) -> Result<u64> {
@@ -63,28 +74,25 @@ impl<'a> Cursor<'a> {
 
     fn name(&mut self) -> Result<String> {
         let name = self.string()?;
-        require!(name.len() <= 1024 && !name.iter().any(u8::is_ascii_control), "the header holds a damaged name");
-        Ok(String::from_utf8_lossy(name).into_owned())
+        let name = str::from_utf8(name).ok().filter(|name| name.len() <= 1024 && !name.contains(char::is_control));
+        name.map(String::from).ok_or_else(|| Error::Invalid("the header holds a damaged name".into()))
     }
 
     /// Takes one value whose type tag is known.
     fn value(&mut self, tag: u32) -> Result<&'a [u8]> {
-        let start = self.0;
+        let start = self.at;
+        let (tag, count) = if tag == ARRAY { (self.number(4)? as u32, self.number(8)?) } else { (tag, 1) };
+        require!(count <= MAX_ARRAY, "the header holds an array of {count} values; the limit is {MAX_ARRAY}");
         match tag {
-            0 | 1 | BOOL => self.take(1).map(drop)?,
-            2 | 3 => self.take(2).map(drop)?,
-            4 | 5 | FLOAT32 => self.take(4).map(drop)?,
-            10..=12 => self.take(8).map(drop)?,
-            STRING => self.string().map(drop)?,
-            ARRAY => {
-                let (element, count) = (self.number(4)? as u32, self.number(8)?);
-                require!(element != ARRAY, "the header holds an array of arrays");
-                require!(count <= MAX_ARRAY, "the header holds an array of {count} values; the limit is {MAX_ARRAY}");
-                (0..count).try_for_each(|_| self.value(element).map(drop))?;
-            }
+            0 | 1 | BOOL => self.take(count).map(drop)?,
+            2 | 3 => self.take(2 * count).map(drop)?,
+            4 | 5 | FLOAT32 => self.take(4 * count).map(drop)?,
+            10..=12 => self.take(8 * count).map(drop)?,
+            STRING => (0..count).try_for_each(|_| self.string().map(drop))?,
+            ARRAY => return Err(Error::Invalid("the header holds an array of arrays".into())),
             _ => return Err(Error::Invalid(format!("the header holds a value of unknown type {tag}"))),
         }
-        Ok(&start[..start.len() - self.0.len()])
+        Ok(&self.bytes[start..self.at])
     }
 }
 
@@ -101,7 +109,7 @@ impl<'a> Value<'a> {
             _ => return Err(self.mismatch("an integer")),
         };
         let unused = if signed { 64 - 8 * self.bytes.len() } else { 0 };
-        Ok((Cursor(self.bytes).number(self.bytes.len() as u64)? as i64) << unused >> unused)
+        Ok((Cursor::new(self.bytes).number(self.bytes.len() as u64)? as i64) << unused >> unused)
     }
 
     /// An integer that fits a `u32`.
@@ -112,7 +120,7 @@ impl<'a> Value<'a> {
     /// A 32-bit float, or an integer.
     pub fn float(self) -> Result<f32> {
         match self.tag {
-            FLOAT32 => Ok(f32::from_bits(Cursor(self.bytes).number(4)? as u32)),
+            FLOAT32 => Ok(f32::from_bits(Cursor::new(self.bytes).number(4)? as u32)),
             _ => self.integer().map(|value| value as f32).map_err(|_| self.mismatch("a number")),
         }
     }
@@ -125,7 +133,9 @@ impl<'a> Value<'a> {
     /// A UTF-8 string.
     pub fn text(self) -> Result<&'a str> {
         let text = (self.tag == STRING).then(|| str::from_utf8(&self.bytes[8..]).ok()).flatten();
-        text.ok_or_else(|| self.mismatch("UTF-8 text"))
+        let text = text.ok_or_else(|| self.mismatch("UTF-8 text"))?;
+        require!(text.len() <= MAX_TEXT, "metadata `{}` has {} bytes; the limit is {MAX_TEXT}", self.key, text.len());
+        Ok(text)
     }
 
     /// An array, with each element converted.
@@ -133,7 +143,7 @@ impl<'a> Value<'a> {
         if self.tag != ARRAY {
             return Err(self.mismatch("an array"));
         }
-        let mut cursor = Cursor(self.bytes);
+        let mut cursor = Cursor::new(self.bytes);
         let (tag, count) = (cursor.number(4)? as u32, cursor.number(8)?);
         (0..count).map(|_| convert(Self { tag, bytes: cursor.value(tag)?, ..self })).collect()
     }
@@ -165,13 +175,18 @@ impl Gguf {
                 whole.tensors.insert(name, Tensor { file: whole.files.len(), ..tensor });
             }
             whole.files.extend(next.files);
+            whole.header_bytes += next.header_bytes;
+            require!(whole.header_bytes <= MAX_HEADER, "the headers of the parts have more than {MAX_HEADER} bytes");
+            require!(whole.tensors.len() as u64 <= MAX_ENTRIES, "the parts have more than {MAX_ENTRIES} tensors");
         }
         Ok(whole)
     }
 
     fn open_one(path: &Path) -> Result<Self> {
+        let kind = path.metadata().map_err(Error::io(path))?;
+        require!(!kind.is_dir(), "{} is a folder; name the GGUF file", path.display());
+        require!(kind.is_file(), "{} is a pipe or a device; name the GGUF file", path.display());
         let file = std::fs::File::open(path).map_err(Error::io(path))?;
-        require!(!path.is_dir(), "{} is a folder; name the GGUF file", path.display());
         // SAFETY: as for the engine itself, a model file must not change while it is in use.
         let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
         Self::parse(map).map_err(|error| match error {
@@ -181,8 +196,9 @@ impl Gguf {
     }
 
     fn parse(map: Mmap) -> Result<Self> {
-        require!(map.starts_with(b"GGUF"), "this is not a GGUF file");
-        let mut cursor = Cursor(&map[4..]);
+        let found = || kind_of_file(&map).map_or(String::new(), |kind| format!("; it is {kind}"));
+        require!(map.starts_with(b"GGUF"), "this is not a GGUF file{}", found());
+        let mut cursor = Cursor { bytes: &map, at: 4 };
         match cursor.number(4)? as u32 {
             2 | 3 => {}
             version if version.swap_bytes() <= 3 => refuse!("big-endian GGUF"),
@@ -193,11 +209,11 @@ impl Gguf {
 
         let mut metadata = BTreeMap::new();
         for _ in 0..value_count {
-            let (key, start) = (cursor.name()?, map.len() - cursor.0.len());
+            let (key, start) = (cursor.name()?, cursor.at);
             let tag = cursor.number(4)? as u32;
-            let length = cursor.value(tag)?.len();
+            cursor.value(tag)?;
             require!(!metadata.contains_key(&key), "metadata `{key}` appears twice");
-            metadata.insert(key, start..start + 4 + length);
+            metadata.insert(key, start..cursor.at);
         }
 
         let mut tensors = BTreeMap::new();
@@ -213,12 +229,12 @@ impl Gguf {
             tensors.insert(name, tensor);
         }
 
-        let header_end = (map.len() - cursor.0.len()) as u64;
-        let mut gguf = Self { files: vec![map], metadata, tensors };
+        let header_bytes = cursor.at;
+        let mut gguf = Self { files: vec![map], metadata, tensors, header_bytes };
         let alignment = gguf.optional("general.alignment", Value::count)?.unwrap_or(32);
         require!(alignment.is_power_of_two(), "the alignment, {alignment}, is not a power of two");
         for tensor in gguf.tensors.values_mut() {
-            tensor.offset = tensor.offset.saturating_add(header_end.next_multiple_of(alignment.into()));
+            tensor.offset = tensor.offset.saturating_add((header_bytes as u64).next_multiple_of(alignment.into()));
         }
         Ok(gguf)
     }
@@ -231,8 +247,8 @@ impl Gguf {
     /// A value, converted, if the file has it.
     pub fn optional<'a, T>(&'a self, key: &str, convert: impl FnOnce(Value<'a>) -> Result<T>) -> Result<Option<T>> {
         let Some((key, range)) = self.metadata.get_key_value(key) else { return Ok(None) };
-        let mut cursor = Cursor(&self.files[0][range.clone()]);
-        convert(Value { key, tag: cursor.number(4)? as u32, bytes: cursor.0 }).map(Some)
+        let stored = &self.files[0][range.clone()];
+        convert(Value { key, tag: Cursor::new(stored).number(4)? as u32, bytes: &stored[4..] }).map(Some)
     }
 
     /// A value, converted, that the file must have.
@@ -243,6 +259,11 @@ impl Gguf {
     /// The tensor table, in byte order of the names.
     pub fn tensors(&self) -> &BTreeMap<String, Tensor> {
         &self.tensors
+    }
+
+    /// Bytes in all its files.
+    pub fn size(&self) -> u64 {
+        self.files.iter().map(|file| file.len() as u64).sum()
     }
 
     /// The first `size` bytes of a tensor, unless the file ends before them.

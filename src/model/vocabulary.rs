@@ -1,6 +1,7 @@
 //! A model's tokens and chat template, with what llama.cpp infers about them from their names.
 
 use super::gguf::{Gguf, Value};
+use super::lists::at_most;
 use crate::error::{refuse, require};
 use crate::{Error, Result};
 use borsh::{BorshDeserialize, BorshSerialize};
@@ -27,6 +28,7 @@ pub struct Vocabulary {
     /// Special tokens that swallow the white space after them, ascending.
     pub trimming: Vec<u32>,
     /// Tokens that end a reply, ascending.
+    #[borsh(deserialize_with = "at_most::<64, _>")]
     pub ending: Vec<u32>,
     /// Tokens that are never drawn.
     pub suppressed: Vec<u32>,
@@ -165,10 +167,14 @@ fn read_kind(value: Value) -> Result<TokenKind> {
 }
 
 impl Vocabulary {
+    pub(super) const MAX_TOKENS: usize = 1 << 20;
+
     /// Reads the `tokenizer.*` metadata.
     pub fn read(gguf: &Gguf) -> Result<Self> {
         check_metadata(gguf)?;
         let texts = gguf.required("tokenizer.ggml.tokens", |tokens| tokens.list(Value::text))?;
+        let (count, limit) = (texts.len(), Self::MAX_TOKENS);
+        require!(count <= limit, "the model's vocabulary size is {count}; it must be from 1 to {limit}");
         let ids: HashMap<&str, u32> = texts.iter().copied().zip(0..).collect();
         let lengths = texts.iter().map(|text| text.len().try_into()).collect::<Result<_, _>>();
         let model = read_model(gguf, &ids)?;

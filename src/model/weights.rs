@@ -109,9 +109,12 @@ impl Model {
             matrices.insert(name, tensors.matrix(name, shape.size_of(matrix.role))?);
         }
 
+        // Otherwise a small file could take any time to read.
+        let (mut done, total) = (0, tensors.used.values().map(|bytes| bytes.len() as u64).sum());
+        require!(total <= gguf.size(), "the model's tensors overlap");
+
         let pool = pool(0)?;
         let embedding_tree = pool.install(|| identity::data_tree(embedding.bytes, embedding.row_bytes()));
-        let (mut done, total) = (0, tensors.used.values().map(|bytes| bytes.len() as u64).sum());
         let (mut leaves, mut infos) = (Vec::new(), BTreeMap::new());
         for (name, bytes) in &tensors.used {
             let root = match name.as_str() {

@@ -206,6 +206,9 @@ fn read_arguments(fields: Fields) -> Result<Map<String, Value>> {
 impl Conversation {
     pub fn read(fields: Fields) -> Result<Self> {
         let mut messages = list(fields, "messages")?.iter().map(read_message).collect::<Result<Vec<_>>>()?;
+        let calls = messages.iter().flat_map(|message| &message.tool_calls);
+        let arguments = calls.filter_map(|call| call["function"]["arguments"].as_str());
+        super::json::check_size("the `arguments` of the tool calls", arguments.map(str::as_bytes))?;
         let prefill = messages.pop_if(|last| last.role == "assistant");
         require!(!messages.is_empty(), "`messages` needs a message that is not the assistant's");
         if let Some(prefill) = &prefill {

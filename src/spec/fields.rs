@@ -1,5 +1,6 @@
 //! Typed access to the fields of a JSON object, with errors that name the field. Null counts as absent.
 
+use super::{Request, json};
 use crate::error::require;
 use crate::{Error, Result};
 use serde::Deserialize;
@@ -7,15 +8,17 @@ use serde_json::{Map, Value};
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-/// The largest request body that may carry a nonce.
-pub const MAX_BODY: usize = 16 << 20;
-
 #[derive(Clone, Copy)]
 pub struct Fields<'a>(pub &'a Map<String, Value>);
 
+pub fn check_size(body: &[u8]) -> Result<()> {
+    require!(body.len() <= Request::LIMIT, "the request has {} bytes; the limit is {}", body.len(), Request::LIMIT);
+    json::check_size("the request", [body])
+}
+
 /// Parses a request body.
 pub fn parse_object(body: &[u8]) -> Result<Map<String, Value>> {
-    require!(body.len() <= MAX_BODY, "the request has {} bytes; the limit is {MAX_BODY}", body.len());
+    check_size(body)?;
     serde_json::from_slice(without_bom(body))
         .map_err(|error| Error::Invalid(format!("the request is not a JSON object: {error}")))
 }

@@ -5,7 +5,7 @@ use super::conversation::{Tool, ToolChoice};
 use super::fields::Fields;
 use super::request::Input;
 use super::syntax::{self, CallSyntax, Calls, Form};
-use super::{Request, Tokenizer};
+use super::{Request, Tokenizer, schema};
 use crate::error::{refuse, require};
 use crate::model::Description;
 use crate::{Error, Result};
@@ -17,6 +17,11 @@ use serde_json::{Map, Value, json};
 use std::sync::Arc;
 
 const MAX_GRAMMAR_BYTES: usize = 1 << 18;
+/// llguidance numbers the symbols of a grammar in 16 bits.
+const MAX_SYMBOLS: usize = 65_000;
+/// Its trie has 10 bits for the length of a token, and 22 for the number of its nodes.
+const MAX_TOKEN_BYTES: usize = 1000;
+const MAX_VOCABULARY_BYTES: usize = 4_000_000;
 
 /// llguidance recurses along chains of `$ref` and through patterns, as deep as a grammar is long. It gets a stack of its
 /// own, which is only address space until it is used.
@@ -183,11 +188,18 @@ impl Guide {
                 bytes
             })
             .collect();
+        let sizes = words.iter().map(Vec::len);
+        if sizes.clone().any(|size| size > MAX_TOKEN_BYTES) || sizes.sum::<usize>() > MAX_VOCABULARY_BYTES {
+            return Err(format!(
+                "a token has more than {MAX_TOKEN_BYTES} bytes, or all have more than {MAX_VOCABULARY_BYTES}"
+            ));
+        }
         let info = TokRxInfo::new(words.len() as u32, *ending.first().ok_or("it has no token that ends a reply")?);
         let environment: TokEnv =
             Arc::new(ApproximateTokEnv::new(TokTrie::from(&info, &words).with_eos_tokens(ending)));
         let mut factory = ParserFactory::new_simple(&environment).map_err(|error| error.to_string())?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        (limits.verbose_errors, limits.max_grammar_size) = (false, MAX_SYMBOLS);
         Ok(Self(factory))
     }
 
@@ -199,13 +211,19 @@ impl Guide {
         }
         let lark = constraint.lark(form);
         require!(lark.len() <= MAX_GRAMMAR_BYTES, "the request's schemas have more than {MAX_GRAMMAR_BYTES} bytes");
+        let parameters = constraint.tools.iter().map(|tool| &tool.parameters);
+        parameters.chain(constraint.format.map(|format| &format.schema)).try_for_each(schema::check)?;
         let parser = on_own_stack(|| self.0.create_parser(TopLevelGrammar::from_lark(lark))).map_err(unsupported)?;
         Ok(Grammar(Matcher::new(Ok(parser))))
     }
 }
 
 fn unsupported(error: impl std::fmt::Display) -> Error {
-    let cause = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    // The client knows nothing of the grammar, so neither a place in it nor a listing of it would help.
+    let error = error.to_string();
+    let cause = error.split_once("failed to compile JSON schema: ").map_or(&*error, |(_, cause)| cause);
+    let lines = cause.lines().take_while(|line| !line.contains(" | "));
+    let cause = lines.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ");
     Error::Unsupported(format!("this schema: {cause:.300}"))
 }
 

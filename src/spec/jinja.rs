@@ -1,18 +1,42 @@
 //! The dialect of Jinja in which chat templates are written.
 
+use super::fuel;
 use jiff::civil::Date;
+use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
-use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja::{Environment, Error, ErrorKind, State, Value};
 use serde_json::{Map, Value as Json};
 
-/// Instructions that one rendering may execute.
-const FUEL: u64 = 20_000_000;
+/// Compiling an expression takes time in the square of its operators.
+const MAX_OPERATORS: usize = 256;
+
+/// MiniJinja recurses as deep as an expression is long, and as deep as values nest when it drops them. It gets a stack
+/// of its own, which is only address space until it is used.
+fn on_own_stack<T>(work: impl FnOnce() -> T) -> T {
+    stacker::grow(1 << 30, work)
+}
 
 pub struct Program(Environment<'static>);
 
 fn failure(message: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.to_string())
+}
+
+fn check_expressions(source: &str, syntax: &SyntaxConfig) -> Result<(), Error> {
+    use Token::*;
+    let mut operators = 0;
+    for token in tokenize(source, false, syntax.clone()) {
+        match token?.0 {
+            VariableStart | BlockStart => operators = 0,
+            Plus | Minus | Mul | Div | FloorDiv | Pow | Mod | Tilde | Ident("and" | "or" | "not") => operators += 1,
+            _ => {}
+        }
+        if operators > MAX_OPERATORS {
+            return Err(failure(format_args!("a tag has more than {MAX_OPERATORS} operators")));
+        }
+    }
+    Ok(())
 }
 
 impl Program {
@@ -21,9 +45,19 @@ impl Program {
         environment.set_syntax(
             SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).keep_trailing_newline(true).build()?,
         );
-        environment.set_fuel(Some(FUEL));
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
+        environment.set_unknown_method_callback(|state, value, method, arguments| {
+            fuel::pay_for_method(state, value, method, arguments)?;
+            minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
+        });
+        environment.set_formatter(|output, state, value| {
+            if value.as_object().is_some() {
+                fuel::pay_for_writing(state, value, 0)?;
+            }
+            minijinja::escape_formatter(output, state, value)
+        });
+        environment.add_function("raise_exception", |state: &State, message: Value| {
+            fuel::pay_for_writing(state, &message, 0).and_then(|()| Err::<(), _>(failure(message)))
+        });
         environment.add_filter("tojson", to_json);
 
         // `{% generation %}` marks text for training, and renders its body.
@@ -31,19 +65,29 @@ impl Program {
         let source = marks.replace_all(source, |tag: &regex::Captures| {
             format!("{}{}{}", &tag[1], if tag.get(2).is_some() { "endif" } else { "if true" }, &tag[3])
         });
-        environment.add_template_owned("chat", source.into_owned())?;
+        check_expressions(&source, environment.syntax())?;
+        on_own_stack(|| environment.add_template_owned("chat", source.into_owned()))?;
         Ok(Self(environment))
     }
 
     pub fn render(&self, variables: &Map<String, Json>, date: Date) -> Result<String, Error> {
         let format = move |format: &str| jiff::fmt::strtime::format(format, date.at(0, 0, 0, 0)).map_err(failure);
         let dates = [
-            ("strftime_now", Value::from_function(move |pattern: String| format(&pattern))),
+            (
+                "strftime_now",
+                Value::from_function(move |state: &State, pattern: &str| {
+                    // A directive can ask for a width of 255.
+                    state.consume_fuel(pattern.len() as u64).and_then(|()| format(pattern))
+                }),
+            ),
             ("date_string", format("%d %b %Y")?.into()),
             ("datetime", format("%b %d %Y")?.into()),
         ];
         let all = dates.into_iter().chain(variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into())));
-        self.0.get_template("chat")?.render(Value::from(all.collect::<std::collections::BTreeMap<_, _>>()))
+        let mut environment = self.0.clone();
+        environment.set_fuel(Some(fuel::budget(serde_json::to_vec(variables).map_err(failure)?.len())));
+        let all = Value::from(all.collect::<std::collections::BTreeMap<_, _>>());
+        on_own_stack(|| environment.get_template("chat")?.render(all))
     }
 }
 
@@ -54,14 +98,19 @@ struct Style {
     sort_keys: bool,
 }
 
-fn to_json(value: Value, options: Kwargs) -> Result<String, Error> {
+fn to_json(state: &State, value: Value, options: Kwargs) -> Result<String, Error> {
+    fuel::pay_for_writing(state, &value, 0)?;
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(16));
-    let separators = options.get::<Option<Vec<String>>>("separators")?.and_then(|pair| pair.try_into().ok());
-    let style = Style {
-        indent,
-        separators: separators.unwrap_or_else(|| [if indent.is_some() { "," } else { ", " }.into(), ": ".into()]),
-        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+    let separator = |pair: &Value, index| {
+        let text = pair.get_item_by_index(index)?;
+        let text = text.as_str().filter(|text| text.len() <= 16).map(String::from);
+        text.ok_or_else(|| failure("`separators` must be two texts of at most 16 bytes"))
     };
+    let separators = match options.get::<Option<Value>>("separators")? {
+        Some(pair) => [separator(&pair, 0)?, separator(&pair, 1)?],
+        None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
+    };
+    let style = Style { indent, separators, sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false) };
     let mut text = String::new();
     style.write(&serde_json::to_value(&value).map_err(failure)?, 0, &mut text);
     if options.get::<Option<bool>>("ensure_ascii")? == Some(true) {

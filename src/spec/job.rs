@@ -13,6 +13,10 @@ use jiff::civil::Date;
 use serde::{Deserialize, Serialize};
 use std::sync::{Arc, OnceLock};
 
+/// Text has about four bytes to a token. A vocabulary's longest token would allow far more, and tokenising one long word
+/// takes a hundred times its size.
+const MAX_BYTES_PER_TOKEN: usize = 16;
+
 /// How the prompt was made.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -107,6 +111,11 @@ impl Language {
         let (size, context) = (text.len(), self.description.shape.context);
         let fits = size / context < self.description.vocabulary.longest();
         require!(fits, "the prompt has {size} bytes, more than the model's context of {context} tokens can hold");
+        let limit = (MAX_BYTES_PER_TOKEN * context).max(1 << 20);
+        require!(
+            size <= limit,
+            "the prompt has {size} bytes, more than the model's context allows; the limit is {limit}"
+        );
         Ok(self.tokenizer.encode_prompt(text))
     }
 

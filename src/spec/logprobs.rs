@@ -21,7 +21,7 @@ pub struct Logprob {
 }
 
 /// What is reported for one generated token.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, BorshSerialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, BorshSerialize)]
 pub struct TokenLogprobs {
     /// The token that was drawn.
     #[serde(flatten)]

@@ -4,14 +4,17 @@
 mod conversation;
 mod decode;
 mod fields;
+mod fuel;
 mod grammar;
 mod jinja;
 mod job;
+pub(crate) mod json;
 mod logits;
 mod logprobs;
 mod reply;
 mod request;
 mod sampler;
+mod schema;
 mod splitter;
 mod syntax;
 mod template;

@@ -1,7 +1,7 @@
 //! Turns tokens into a reply, one at a time, and says when it is over.
 
 use super::fields::{Fields, within};
-use super::syntax::Form;
+use super::syntax::{Form, Searches};
 use super::{CallSyntax, Job, Language, Route, TokenLogprobs};
 use crate::Result;
 use crate::error::require;
@@ -14,7 +14,6 @@ use std::ops::Range;
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
-const MAX_LOGPROBS: i64 = 100;
 
 /// How tokens become a reply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,12 +45,14 @@ fn read_logprobs(route: Route, fields: Fields) -> Result<Option<u32>> {
             fields.integer("n_probs")?.filter(|&count| count != 0)
         }
     };
-    count.map(|count| Ok(within("logprobs", count, 0..=MAX_LOGPROBS)? as u32)).transpose()
+    count.map(|count| Ok(within("logprobs", count, 0..=OutputSpec::MAX_LOGPROBS as i64)? as u32)).transpose()
 }
 
 impl OutputSpec {
     /// The most choices in a response.
     pub const MAX_CHOICES: usize = 64;
+    /// The most `top_logprobs` of a token.
+    pub const MAX_LOGPROBS: usize = 100;
 
     pub(super) fn read(route: Route, fields: Fields, model: &Description) -> Result<Self> {
         let first_of = |names: &[&'static str]| {
@@ -161,6 +162,7 @@ pub struct Reply {
     text: String,
     /// How much of `text` no stop string can cut.
     settled: usize,
+    searches: Searches,
     /// Bytes of reasoning and of content that have been taken.
     taken: [usize; 2],
     finish: Option<Finish>,
@@ -179,6 +181,7 @@ impl Reply {
             partial: Vec::new(),
             text: job.form.head.clone(),
             settled: job.form.head.len(),
+            searches: Searches::default(),
             taken: [0; 2],
             finish: None,
         }
@@ -234,12 +237,18 @@ impl Reply {
 
     /// What has become certain since the last call. Tool calls come with the end.
     pub fn take(&mut self) -> Output {
-        let parts = self.form.parse(&self.text[..self.settled], self.finish.is_some());
+        let parts = self.form.parse(&self.text[..self.settled], self.finish.is_some(), &mut self.searches);
         let from = if self.spec.echo { 0 } else { self.form.head.len() };
-        let generated = |range: Range<usize>| self.text.get(range.start.max(from)..range.end).unwrap_or_default();
-        let (reasoning, content) =
-            (generated(parts.reasoning), String::from_iter(parts.content.into_iter().map(generated)));
-        let [reasoning_taken, content_taken] = std::mem::replace(&mut self.taken, [reasoning.len(), content.len()]);
+        let new_in = |ranges: &[Range<usize>], taken: &mut usize| {
+            let (mut new, mut old) = (String::new(), *taken);
+            for range in ranges {
+                let generated = self.text.get(range.start.max(from)..range.end).unwrap_or_default();
+                new += &generated[old.min(generated.len())..];
+                old = old.saturating_sub(generated.len());
+            }
+            *taken += new.len();
+            new
+        };
         let finish_reason = self.finish.map(|finish| match finish {
             Finish::Stop if parts.calls.is_empty() => "stop",
             Finish::Stop => "tool_calls",
@@ -247,8 +256,8 @@ impl Reply {
         });
         let calls = parts.calls.into_iter().enumerate();
         Output {
-            content: content[content_taken..].into(),
-            reasoning: reasoning[reasoning_taken..].into(),
+            content: new_in(&parts.content, &mut self.taken[1]),
+            reasoning: new_in(&[parts.reasoning], &mut self.taken[0]),
             tool_calls: calls
                 .map(|(index, call)| ToolCall {
                     id: self.call_id(index),

@@ -2,7 +2,7 @@
 //! llama-server as well and so without effect.
 
 use super::conversation::Conversation;
-use super::fields::{Fields, is_empty, parse_object, within, without_bom};
+use super::fields::{Fields, check_size, is_empty, parse_object, within, without_bom};
 use super::grammar::Format;
 use super::{DecodeSpec, OutputSpec};
 use crate::Result;
@@ -107,6 +107,9 @@ fn read_input(route: Route, fields: Fields, tokens: usize) -> Result<Input> {
 }
 
 impl Request {
+    /// The largest body that may carry a nonce.
+    pub const LIMIT: usize = 16 << 20;
+
     /// Whether a body is a JSON object with a `commitllm` field. Any other is the engine's own business.
     pub fn is_in(body: &[u8]) -> bool {
         #[derive(Deserialize)]
@@ -173,6 +176,7 @@ impl Request {
         ] {
             body.insert(name.into(), value);
         }
-        Ok(Value::Object(body).to_string().into_bytes())
+        let body = Value::Object(body).to_string().into_bytes();
+        check_size(&body).map(|()| body)
     }
 }

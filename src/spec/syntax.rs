@@ -103,6 +103,27 @@ pub struct Parts<'a> {
     pub calls: Vec<Call<'a>>,
 }
 
+/// A search for one text in a turn that grows. It never passes over the same part twice.
+#[derive(Default)]
+struct Search(usize);
+
+impl Search {
+    /// The first place at or after `start`, which never falls.
+    fn find(&mut self, turn: &str, start: usize, text: &str) -> Option<usize> {
+        let from = self.0.max(start);
+        let found = memchr::memmem::find(&turn.as_bytes()[from..], text.as_bytes()).map(|at| from + at);
+        self.0 = found.unwrap_or(turn.len().saturating_sub(text.len()).max(from));
+        found
+    }
+}
+
+/// What [`Form::parse`] has learnt from the start of a turn.
+#[derive(Default)]
+pub struct Searches {
+    closing_tag: Search,
+    marker: Search,
+}
+
 /// The JSON value that some text starts with, and the text after it.
 fn leading_json<'a, T: Deserialize<'a>>(text: &'a str) -> Option<(T, &'a str)> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter();
@@ -134,8 +155,9 @@ impl Calls {
                 (items.into_iter().map(|item| Some(leading_call(item.get())?.0)).collect::<Option<_>>()?, rest)
             }
             CallSyntax::MistralName => {
-                let (name, rest) = text.split_once(MISTRAL_ARGUMENTS)?;
-                let (arguments, rest) = leading_json(rest)?;
+                // Looking past the next marker would take time in the square of their number.
+                let (name, _) = text.split(MISTRAL_OPEN).next()?.split_once(MISTRAL_ARGUMENTS)?;
+                let (arguments, rest) = leading_json(&text[name.len() + MISTRAL_ARGUMENTS.len()..])?;
                 (vec![Call { name: name.split(MISTRAL_ID).next()?.trim().into(), arguments }], rest)
             }
         };
@@ -144,11 +166,11 @@ impl Calls {
     }
 
     /// Where the content from `start` on stops being certain, while the turn is not over.
-    fn certain_until(&self, turn: &str, start: usize) -> usize {
+    fn certain_until(&self, turn: &str, start: usize, search: &mut Search) -> usize {
         let (text, marker) = (&turn[start..], self.syntax.marker());
         if self.syntax != CallSyntax::Llama3 {
-            return start
-                + text.split_once(marker).map_or_else(|| settled(text, marker), |(before, _)| before.trim_end()).len();
+            let found = search.find(turn, start, marker);
+            return start + found.map_or_else(|| settled(text, marker), |at| turn[start..at].trim_end()).len();
         }
         let text = text.trim_start();
         if text.starts_with('{') || text.starts_with(marker) || marker.starts_with(text) { start } else { turn.len() }
@@ -171,13 +193,8 @@ impl Calls {
             {
                 parts.content.push(start..start + turn[start..at].trim_end().len());
                 parts.calls.extend(calls);
-                start = turn.len()
-                    - if rest.trim_start().starts_with(marker) || rest.trim().is_empty() {
-                        rest.trim_start()
-                    } else {
-                        rest
-                    }
-                    .len();
+                let next = rest.trim_start();
+                start = turn.len() - if next.starts_with(marker) || next.is_empty() { next } else { rest }.len();
             }
         }
         parts.content.push(start..turn.len());
@@ -191,7 +208,7 @@ impl Form {
     }
 
     /// Takes a turn apart. Until it is `over`, this gives only what later text cannot change.
-    pub fn parse<'a>(&self, turn: &'a str, over: bool) -> Parts<'a> {
+    pub fn parse<'a>(&self, turn: &'a str, over: bool, searches: &mut Searches) -> Parts<'a> {
         let (mut parts, mut start) = (Parts::default(), 0);
         let offset = |rest: &str| turn.len() - rest.len();
         if let Some(tags) = self.reasoning {
@@ -199,7 +216,8 @@ impl Form {
                 None if !over && tags.open.starts_with(turn.trim_start()) => return parts,
                 None => {}
                 Some(inside) => {
-                    let closed = inside.split_once(tags.close);
+                    let closed = searches.closing_tag.find(turn, offset(inside), tags.close);
+                    let closed = closed.map(|at| (&turn[offset(inside)..at], &turn[at + tags.close.len()..]));
                     let thought = closed.map_or_else(
                         || if over { inside } else { settled(inside, tags.close) },
                         |(thought, _)| thought,
@@ -216,7 +234,7 @@ impl Form {
         }
         match &self.calls {
             Some(calls) if over => calls.extract(turn, start, &mut parts),
-            Some(calls) => parts.content.push(start..calls.certain_until(turn, start)),
+            Some(calls) => parts.content.push(start..calls.certain_until(turn, start, &mut searches.marker)),
             None => parts.content.push(start..turn.len()),
         }
         parts
@@ -237,15 +255,17 @@ mod tests {
             calls,
             ..Form::default()
         };
-        let texts = |turn: &str, over| {
-            let parts = form.parse(turn, over);
+        let mut searches = Searches::default();
+        let mut texts = |turn: &str, over| {
+            let parts = form.parse(turn, over, &mut searches);
             let calls: String = parts.calls.iter().map(|call| format!("{}{}", call.name, call.arguments)).collect();
             [turn[parts.reasoning].into(), parts.content.into_iter().map(|range| &turn[range]).collect(), calls]
         };
         let mut before: [String; 3] = Default::default();
-        for now in
-            turn.char_indices().map(|(at, _)| texts(&turn[..at], false)).chain([texts(turn, false), texts(turn, true)])
+        for (end, over) in
+            turn.char_indices().map(|(at, _)| (at, false)).chain([(turn.len(), false), (turn.len(), true)])
         {
+            let now = texts(&turn[..end], over);
             assert!(now.iter().zip(&before).all(|(now, before)| now.starts_with(before)), "{before:?} became {now:?}");
             before = now;
         }

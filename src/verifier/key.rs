@@ -4,10 +4,12 @@ use crate::error::require;
 use crate::hash::Domain;
 use crate::math::field::{self, P};
 use crate::math::grid::GridInput;
-use crate::model::{Description, Model};
+use crate::model::lists::at_most;
+use crate::model::{Description, MAX_MATRICES, Model};
 use crate::replay::{Layout, Profile, Stack};
 use crate::wire::envelope::Kind;
 use crate::{Progress, Result};
+use borsh::BorshDeserialize;
 use std::sync::Arc;
 use zerocopy::IntoBytes;
 use zeroize::Zeroizing;
@@ -18,6 +20,14 @@ pub struct Key {
     seed: Zeroizing<[u8; 32]>,
     /// `rᵀW` of each stack.
     folds: Zeroizing<Vec<Vec<u64>>>,
+}
+
+#[derive(BorshDeserialize)]
+struct Stored {
+    description: Description,
+    seed: [u8; 32],
+    #[borsh(deserialize_with = "at_most::<MAX_MATRICES, _>")]
+    folds: Vec<Vec<u64>>,
 }
 
 /// The part of a key that checks products.
@@ -72,8 +82,7 @@ impl Key {
 
     /// Reads a key file.
     pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let (description, seed, folds): (Description, [u8; 32], Vec<Vec<u64>>) =
-            Kind::Key.decode(Kind::Key.check_file(bytes)?)?;
+        let Stored { description, seed, folds } = Kind::Key.decode(Kind::Key.check_file(bytes)?)?;
         description.validate()?;
         Ok(Self { description: Arc::new(description), seed: seed.into(), folds: folds.into() })
     }

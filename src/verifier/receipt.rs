@@ -2,6 +2,7 @@
 
 use super::Verifier;
 use super::verdict::{Check, Code, Fault, Verdict};
+use crate::error::brief;
 use crate::spec::{self, Finish, Job, Output, Reply, Request};
 use crate::wire::{self, Exchange, ModelSpec, Plan, Receipt, Response, SignedReceipt, Specs, Usage};
 use crate::{Error, Result};
@@ -36,7 +37,7 @@ fn read(exchange: &Exchange, verdict: &mut Verdict) -> Result<(Response, SignedR
     })?;
     verdict.signer = Some(hex::encode(signed.receipt.signer));
     let specs = serde_json::from_str(&signed.receipt.specs).map_err(|error| {
-        Fault::new(Code::Feature, format!("this verifier cannot read the receipt's specs: {error}"))
+        Fault::new(Code::Feature, format!("this verifier cannot read the receipt's specs: {}", brief(error)))
     })?;
     Ok((response, signed, specs))
 }
@@ -134,7 +135,10 @@ impl Verifier {
             Code::Profile,
             format_args!(
                 "the provider's numerics profile is {:?} with a KV cache in {:?}; only {:?} with {:?} is accepted",
-                claimed.profile, claimed.kv_type, expected.profile, expected.kv_type
+                brief(&claimed.profile),
+                brief(&claimed.kv_type),
+                expected.profile,
+                expected.kv_type
             ),
         )?;
         Fault::unless(

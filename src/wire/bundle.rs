@@ -5,9 +5,13 @@ use super::envelope::Kind;
 use super::{Challenge, ResponseReader};
 use crate::Result;
 use crate::hash::{Digest, Domain};
-use crate::spec::Route;
+use crate::model::lists::at_most;
+use crate::spec::{Request, Route, json};
 use borsh::{BorshDeserialize, BorshSerialize};
 use std::io::Write;
+
+/// One byte past the limit shows that a response was too large.
+const MAX_RESPONSE: usize = ResponseReader::LIMIT + 1;
 
 /// A request and its response, as the client saw them.
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
@@ -15,8 +19,10 @@ pub struct Exchange {
     /// The API that was called.
     pub route: Route,
     /// The body that was sent.
+    #[borsh(deserialize_with = "at_most::<{ Request::LIMIT }, _>")]
     pub request: Vec<u8>,
     /// The body that came back.
+    #[borsh(deserialize_with = "at_most::<MAX_RESPONSE, _>")]
     pub response: Vec<u8>,
     /// When it had all come, in Unix time by the client's clock.
     pub received_at: u64,
@@ -30,6 +36,7 @@ impl Exchange {
         for found in token.captures_iter(&self.response).filter_map(|captures| captures.get(1)) {
             copy.response[found.range()].fill(b'0');
         }
+        copy.response.truncate(MAX_RESPONSE);
         copy
     }
 
@@ -55,7 +62,9 @@ impl<'a> Bundle<'a> {
     /// Checks the file's checksum and parses it.
     pub fn decode(bytes: &'a [u8]) -> Result<Self> {
         let ((model, exchange, challenge), opening) = Kind::Bundle.decode_start(Kind::Bundle.check_file(bytes)?)?;
-        Ok(Self { model, exchange, challenge, opening })
+        let bundle = Self { model, exchange, challenge, opening };
+        json::check_size("the bundle's request", [&bundle.exchange.request[..]])?;
+        Ok(bundle)
     }
 }
 

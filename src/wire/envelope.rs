@@ -1,6 +1,6 @@
 //! The header of every binary format, and the checksum of those that are kept in files.
 
-use crate::error::{refuse, require};
+use crate::error::{kind_of_file, refuse, require};
 use crate::hash::Domain;
 use crate::{Error, Result};
 use borsh::{BorshDeserialize, BorshSerialize};
@@ -41,6 +41,16 @@ impl Kind {
         }
     }
 
+    /// The most bytes that it may have. A bundle's parts have limits of their own, and its opening is read in place.
+    fn limit(self) -> usize {
+        match self {
+            Self::Key => 512 << 20,
+            Self::Receipt => 64 << 20,
+            Self::SigningKey | Self::Challenge => 4096,
+            Self::Bundle => usize::MAX,
+        }
+    }
+
     /// The format that some bytes start as.
     pub fn of(bytes: &[u8]) -> Option<Self> {
         [Self::Key, Self::SigningKey, Self::Receipt, Self::Challenge, Self::Bundle]
@@ -53,20 +63,22 @@ impl Kind {
         borsh::to_vec(&(self.magic(), VERSION, value)).expect("no NaN is ever encoded")
     }
 
-    fn check_magic(self, bytes: &[u8]) -> Result<()> {
+    fn check_kind_and_size(self, bytes: &[u8]) -> Result<()> {
         let found = match Self::of(bytes) {
-            Some(kind) if kind == self => return Ok(()),
+            Some(kind) if kind == self => {
+                let (size, limit) = (bytes.len(), self.limit());
+                require!(size <= limit, "the {} has {size} bytes; the limit is {limit}", self.name());
+                return Ok(());
+            }
             Some(kind) => format!("a {}", kind.name()),
-            None if bytes.starts_with(b"GGUF") => "a GGUF model".into(),
-            None if bytes.is_empty() => "empty".into(),
-            None => "of an unknown kind".into(),
+            None => kind_of_file(bytes).unwrap_or("of an unknown kind").into(),
         };
         Err(Error::Invalid(format!("expected a {}, but this is {found}", self.name())))
     }
 
     /// Reads the header and a value, and returns the bytes after them.
     pub fn decode_start<T: BorshDeserialize>(self, bytes: &[u8]) -> Result<(T, &[u8])> {
-        self.check_magic(bytes)?;
+        self.check_kind_and_size(bytes)?;
         let malformed = |error| Error::Invalid(format!("the {} is malformed: {error}", self.name()));
         let mut rest = &bytes[8..];
         match u32::deserialize(&mut rest).map_err(malformed)? {
@@ -91,7 +103,7 @@ impl Kind {
 
     /// The bytes of a file before its checksum, if that holds.
     pub fn check_file(self, bytes: &[u8]) -> Result<&[u8]> {
-        self.check_magic(bytes)?;
+        self.check_kind_and_size(bytes)?;
         let content = bytes.split_last_chunk().filter(|&(content, checksum)| Domain::FILE.hash(content) == *checksum);
         Ok(content
             .ok_or_else(|| Error::Invalid(format!("the {} is damaged or incomplete: its checksum fails", self.name())))?

@@ -9,6 +9,7 @@ mod plan;
 mod receipt;
 mod received;
 mod response;
+mod strict;
 
 pub use bundle::{Bundle, BundleWriter, Exchange};
 pub use challenge::{Challenge, Level};

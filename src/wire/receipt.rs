@@ -5,14 +5,17 @@ use super::envelope::Kind;
 use crate::error::require;
 use crate::hash::{Digest, Domain};
 use crate::model::Description;
+use crate::model::lists::at_most;
 use crate::replay::Profile;
-use crate::spec::{DecodeSpec, InputSpec, OutputSpec};
+use crate::spec::{DecodeSpec, InputSpec, OutputSpec, json};
 use crate::{Error, Result};
 use borsh::{BorshDeserialize, BorshSerialize};
 use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use zerocopy::IntoBytes;
+
+const MAX_SPECS: usize = 16 << 20;
 
 /// What was run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -92,6 +95,7 @@ pub struct Receipt {
     /// The most tokens that prompt and reply could have together on this provider.
     pub context: u32,
     /// The replies.
+    #[borsh(deserialize_with = "at_most::<{ OutputSpec::MAX_CHOICES }, _>")]
     pub choices: Vec<Choice>,
     /// When it was signed, in Unix time.
     pub issued_at: u64,
@@ -142,7 +146,9 @@ impl SignedReceipt {
         let signed = Self { receipt, id, signer };
         require!(signed.has_signed(&id, signature), "the receipt's signature does not hold");
 
-        let Receipt { prompt_tokens, choices, .. } = &signed.receipt;
+        let Receipt { specs, prompt_tokens, choices, .. } = &signed.receipt;
+        require!(specs.len() <= MAX_SPECS, "the receipt's specs have {} bytes; the limit is {MAX_SPECS}", specs.len());
+        json::check_size("the receipt's specs", [specs.as_bytes()])?;
         let is_empty =
             *prompt_tokens == 0 || choices.is_empty() || choices.iter().any(|choice| choice.tokens.is_empty());
         require!(!is_empty, "the receipt has no prompt or no reply");

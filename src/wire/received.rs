@@ -1,12 +1,15 @@
 //! Reads a response as an application's own client would, and lets nothing pass that such a client could read
 //! differently.
 
+use super::strict::{List, Object};
 use super::{Ticket, Usage};
-use crate::error::require;
-use crate::spec::{Output, OutputSpec, Route, TokenLogprobs, ToolCall};
+use crate::error::{brief, require};
+use crate::spec::{Logprob, Output, OutputSpec, Route, TokenLogprobs, ToolCall};
 use crate::{Error, Result};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::value::RawValue;
+
+const MAX_CALLS: usize = 1 << 16;
 
 /// A response as the client received it.
 #[derive(Default)]
@@ -22,12 +25,18 @@ pub struct Response {
 }
 
 #[derive(Deserialize)]
-struct Body {
+struct Body<'a> {
     #[serde(default)]
-    choices: Vec<Choice>,
-    usage: Option<Usage>,
-    commitllm: Option<Ticket>,
-    error: Option<Value>,
+    choices: List<Choice, { OutputSpec::MAX_CHOICES }>,
+    usage: Option<Object<Usage>>,
+    commitllm: Option<Object<Ticket>>,
+    #[serde(borrow)]
+    error: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Failure {
+    message: String,
 }
 
 /// An application could act on any field of a choice, so one that is not checked here makes it malformed.
@@ -37,15 +46,31 @@ struct Choice {
     index: usize,
     finish_reason: Option<String>,
     text: Option<String>,
-    message: Option<Message>,
-    delta: Option<Message>,
-    logprobs: Option<Logprobs>,
+    message: Option<Object<Message>>,
+    delta: Option<Object<Message>>,
+    logprobs: Option<Object<Logprobs>>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Logprobs {
-    content: Vec<TokenLogprobs>,
+    content: Vec<Object<Entry>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    id: u32,
+    token: String,
+    bytes: Vec<u8>,
+    logprob: f32,
+    top_logprobs: List<Logprob, { OutputSpec::MAX_LOGPROBS }>,
+}
+
+impl From<Object<Entry>> for TokenLogprobs {
+    fn from(Object(Entry { id, token, bytes, logprob, top_logprobs }): Object<Entry>) -> Self {
+        Self { drawn: Logprob { id, token, bytes, logprob }, top_logprobs: top_logprobs.0 }
+    }
 }
 
 #[derive(Default, Deserialize)]
@@ -54,7 +79,7 @@ struct Message {
     role: Option<String>,
     content: Option<String>,
     reasoning_content: Option<String>,
-    tool_calls: Option<Vec<Call>>,
+    tool_calls: Option<List<Call, MAX_CALLS>>,
 }
 
 #[derive(Deserialize)]
@@ -63,7 +88,7 @@ struct Call {
     index: Option<usize>,
     id: String,
     r#type: String,
-    function: Function,
+    function: Object<Function>,
 }
 
 #[derive(Deserialize)]
@@ -77,21 +102,23 @@ impl Choice {
     fn into_output(self, route: Route, streamed: bool) -> Result<Output> {
         let message = match (route, streamed, self.text, self.message, self.delta) {
             (Route::Completion, _, content, None, None) => Message { content, ..Message::default() },
-            (Route::Chat, false, None, Some(message), None) | (Route::Chat, true, None, None, Some(message)) => message,
+            (Route::Chat, false, None, Some(message), None) | (Route::Chat, true, None, None, Some(message)) => {
+                message.0
+            }
             _ => return Err(Error::Invalid("a choice of the response does not fit the request".into())),
         };
         require!(message.role.is_none_or(|role| role == "assistant"), "the reply's role is not `assistant`");
         require!(streamed || self.finish_reason.is_some(), "a choice has no `finish_reason`");
         // Clients merge the chunks of a call in different ways, so all calls come whole, in one chunk.
-        let calls = message.tool_calls.unwrap_or_default().into_iter().enumerate().map(|(index, call)| {
+        let calls = message.tool_calls.unwrap_or_default().0.into_iter().enumerate().map(|(index, call)| {
             require!(call.r#type == "function" && call.index == streamed.then_some(index), "a tool call is malformed");
-            Ok(ToolCall { id: call.id, name: call.function.name, arguments: call.function.arguments })
+            Ok(ToolCall { id: call.id, name: call.function.0.name, arguments: call.function.0.arguments })
         });
         Ok(Output {
             content: message.content.unwrap_or_default(),
             reasoning: message.reasoning_content.unwrap_or_default(),
             tool_calls: calls.collect::<Result<_>>()?,
-            logprobs: self.logprobs.map(|logprobs| logprobs.content).unwrap_or_default(),
+            logprobs: self.logprobs.into_iter().flat_map(|logprobs| logprobs.0.content).map(Into::into).collect(),
             finish_reason: self.finish_reason,
         })
     }
@@ -149,18 +176,21 @@ impl ResponseReader {
     }
 
     fn absorb(&mut self, json: &[u8], streamed: bool) -> Result<String> {
-        let body: Body = serde_json::from_slice(json)
+        let Object::<Body>(body) = serde_json::from_slice(json)
             .map_err(|error| Error::Invalid(format!("the response is malformed: {error}")))?;
         let response = &mut self.response;
         require!(response.ticket.is_none(), "the stream goes on after its receipt");
-        response.ticket = body.commitllm;
-        response.usages.extend(body.usage);
+        response.ticket = body.commitllm.map(|ticket| ticket.0);
+        response.usages.extend(body.usage.map(|usage| usage.0));
         if let Some(error) = body.error {
-            response.error = Some(error["message"].as_str().map_or_else(|| error.to_string(), String::from));
+            response.error = Some(match serde_json::from_str(error.get()) {
+                Ok(Object(Failure { message })) => brief(message),
+                Err(_) => brief(error),
+            });
         }
 
         let mut text = String::new();
-        for (place, choice) in body.choices.into_iter().enumerate() {
+        for (place, choice) in body.choices.0.into_iter().enumerate() {
             let (index, added) = (choice.index, choice.into_output(self.route, streamed)?);
             require!(
                 index < OutputSpec::MAX_CHOICES && (streamed || index == place),
