@@ -17,27 +17,49 @@ pub fn budget(bytes: usize) -> u64 {
     (BASE + PER_BYTE * bytes).min(MOST) as u64
 }
 
-/// Pays for writing a value out, indented and escaped. One that holds a list twice, or itself, can be of any size.
-pub fn pay_for_writing(state: &State, value: &Value, depth: usize) -> Result<(), Error> {
+/// About how many bytes a value has when it is written out and indented. Pays for finding that out.
+fn measure(state: &State, value: &Value, depth: usize) -> Result<u64, Error> {
     if depth > MAX_DEPTH {
         return Err(Error::new(ErrorKind::InvalidOperation, format!("a value nests more than {MAX_DEPTH} deep")));
     }
-    state.consume_fuel((2 + depth / 2 + value.as_str().map_or(0, str::len) / 8) as u64)?;
+    let length = value.as_str().map_or(0, str::len) as u64;
+    state.consume_fuel(1 + length / 1024)?;
+    let mut size = length + 4 * depth as u64;
     if matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable | ValueKind::Map) {
         for item in value.try_iter()? {
-            pay_for_writing(state, &item, depth + 1)?;
+            size += measure(state, &item, depth + 1)?;
             if value.kind() == ValueKind::Map {
-                pay_for_writing(state, &value.get_item(&item)?, depth + 1)?;
+                size += measure(state, &value.get_item(&item)?, depth + 1)?;
             }
         }
     }
-    Ok(())
+    Ok(size)
+}
+
+/// Pays for writing a value out, with room for escapes.
+pub fn pay_for_writing(state: &State, value: &Value) -> Result<(), Error> {
+    state.consume_fuel(measure(state, value, 0)? / 8)
+}
+
+/// Pays for a pass over a list or map, and fails unless enough is left to write it out.
+pub fn pay_for_reading(state: &State, value: &Value) -> Result<(), Error> {
+    let writing = if value.as_object().is_some() { measure(state, value, 0)? / 8 } else { 0 };
+    let is_covered = state.fuel_levels().is_some_and(|(_, left)| writing < left);
+    if is_covered { Ok(()) } else { Err(ErrorKind::OutOfFuel.into()) }
+}
+
+/// Pays for a copy of a list.
+pub fn pay_for_length(state: &State, value: &Value) -> Result<(), Error> {
+    match (value.as_object(), value.len()) {
+        (Some(_), Some(length)) => state.consume_fuel(length as u64 / 2),
+        _ => pay_for_reading(state, value),
+    }
 }
 
 /// Pays for those of Python's string methods whose work can far exceed the length of their string.
 pub fn pay_for_method(state: &State, value: &Value, method: &str, arguments: &[Value]) -> Result<(), Error> {
     let Some(text) = value.as_str() else { return Ok(()) };
-    let pay_for_arguments = || arguments.iter().try_for_each(|argument| pay_for_writing(state, argument, 0));
+    let pay_for_arguments = || arguments.iter().try_for_each(|argument| pay_for_writing(state, argument));
     let cost = match (method, arguments.first().and_then(Value::as_str)) {
         ("split", Some(separator)) => text.matches(separator).count(),
         ("split" | "splitlines", _) => text.matches(char::is_whitespace).count(),

@@ -1,11 +1,11 @@
 //! The dialect of Jinja in which chat templates are written.
 
-use super::fuel;
+use super::{fuel, metering};
 use jiff::civil::Date;
-use minijinja::machinery::{Token, tokenize};
+use minijinja::machinery::{Token, eval, get_compiled_template, make_string_output, tokenize};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
-use minijinja::{Environment, Error, ErrorKind, State, Value};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, State, Value};
 use serde_json::{Map, Value as Json};
 
 /// Compiling an expression takes time in the square of its operators.
@@ -23,11 +23,13 @@ fn failure(message: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, message.to_string())
 }
 
-fn check_expressions(source: &str, syntax: &SyntaxConfig) -> Result<(), Error> {
-    use Token::*;
-    let mut operators = 0;
+/// Bounds what compiling takes, which no fuel pays for.
+fn bounded(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
+    use Token::{BlockStart, Comma, Div, FloorDiv, Ident, Minus, Mod, Mul, ParenOpen, Plus, Pow, Tilde, VariableStart};
+    let (mut bounded, mut copied, mut operators, mut starts_argument) = (String::new(), 0, 0, false);
     for token in tokenize(source, false, syntax.clone()) {
-        match token?.0 {
+        let (token, span) = token?;
+        match token {
             VariableStart | BlockStart => operators = 0,
             Plus | Minus | Mul | Div | FloorDiv | Pow | Mod | Tilde | Ident("and" | "or" | "not") => operators += 1,
             _ => {}
@@ -35,8 +37,14 @@ fn check_expressions(source: &str, syntax: &SyntaxConfig) -> Result<(), Error> {
         if operators > MAX_OPERATORS {
             return Err(failure(format_args!("a tag has more than {MAX_OPERATORS} operators")));
         }
+        // The compiler works out constant expressions, and a repeated list can have any size. A filter is no constant.
+        if matches!(token, Mul) && !starts_argument {
+            bounded.extend([&source[copied..span.end_offset as usize], "(1|int)*"]);
+            copied = span.end_offset as usize;
+        }
+        starts_argument = matches!(token, ParenOpen | Comma);
     }
-    Ok(())
+    Ok(bounded + &source[copied..])
 }
 
 impl Program {
@@ -49,15 +57,9 @@ impl Program {
             fuel::pay_for_method(state, value, method, arguments)?;
             minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments)
         });
-        environment.set_formatter(|output, state, value| {
-            if value.as_object().is_some() {
-                fuel::pay_for_writing(state, value, 0)?;
-            }
-            minijinja::escape_formatter(output, state, value)
-        });
-        environment.add_function("raise_exception", |state: &State, message: Value| {
-            fuel::pay_for_writing(state, &message, 0).and_then(|()| Err::<(), _>(failure(message)))
-        });
+        metering::add_filters(&mut environment);
+        environment.remove_global("debug");
+        environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
         environment.add_filter("tojson", to_json);
 
         // `{% generation %}` marks text for training, and renders its body.
@@ -65,8 +67,8 @@ impl Program {
         let source = marks.replace_all(source, |tag: &regex::Captures| {
             format!("{}{}{}", &tag[1], if tag.get(2).is_some() { "endif" } else { "if true" }, &tag[3])
         });
-        check_expressions(&source, environment.syntax())?;
-        on_own_stack(|| environment.add_template_owned("chat", source.into_owned()))?;
+        let source = bounded(&source, environment.syntax())?;
+        on_own_stack(|| environment.add_template_owned("chat", source))?;
         Ok(Self(environment))
     }
 
@@ -85,9 +87,19 @@ impl Program {
         ];
         let all = dates.into_iter().chain(variables.iter().map(|(name, value)| (name.as_str(), Serde(value).into())));
         let mut environment = self.0.clone();
+        // Otherwise the template could include itself, without its payments.
+        environment.clear_templates();
         environment.set_fuel(Some(fuel::budget(serde_json::to_vec(variables).map_err(failure)?.len())));
         let all = Value::from(all.collect::<std::collections::BTreeMap<_, _>>());
-        on_own_stack(|| environment.get_template("chat")?.render(all))
+
+        let template = self.0.get_template("chat")?;
+        let compiled = get_compiled_template(&template);
+        let blocks = compiled.blocks.iter().map(|(&name, block)| (name, metering::metered(block))).collect();
+        let (program, mut text) = (metering::metered(&compiled.instructions), String::new());
+        on_own_stack(|| {
+            eval(&environment, &program, all, &blocks, &mut make_string_output(&mut text), AutoEscape::None).map(drop)
+        })?;
+        Ok(text)
     }
 }
 
@@ -99,7 +111,7 @@ struct Style {
 }
 
 fn to_json(state: &State, value: Value, options: Kwargs) -> Result<String, Error> {
-    fuel::pay_for_writing(state, &value, 0)?;
+    fuel::pay_for_writing(state, &value)?;
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(16));
     let separator = |pair: &Value, index| {
         let text = pair.get_item_by_index(index)?;

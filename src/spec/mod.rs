@@ -11,6 +11,7 @@ mod job;
 pub(crate) mod json;
 mod logits;
 mod logprobs;
+mod metering;
 mod reply;
 mod request;
 mod sampler;

@@ -37,8 +37,7 @@ fn a_schema_past_a_limit_is_refused() {
         (json!({"properties": properties(129), "minProperties": 1}), "the limit is 128"),
         (json!({"patternProperties": properties(17)}), "17 `patternProperties`"),
         (json!({"description": "a".repeat(1 << 18)}), "more than 262144 bytes"),
-        (json!({"type": "object", "allOf": Value::from_iter(halves)}), "this schema"),
-        (doubling("allOf"), "this schema"),
+        (json!({"type": "object", "allOf": Value::from_iter(halves)}), "schema too large"),
     ] {
         caps.refuses(cause, || first_step(&schema));
     }
@@ -53,6 +52,7 @@ fn a_large_schema_is_accepted() {
         json!({"enum": names(10_000)}),
         json!({"type": "array", "items": {"type": "string", "maxLength": 100_000}, "maxItems": 10_000}),
         doubling("anyOf"),
+        doubling("allOf"),
     ] {
         caps.run(|| first_step(&schema)).unwrap();
     }
