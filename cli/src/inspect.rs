@@ -1,14 +1,14 @@
 //! `commitllm inspect`: shows a file without verifying it, and never a secret.
 
 use crate::{files, report};
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use commitllm::model::Description;
 use commitllm::replay::{Layout, Profile};
 use commitllm::spec::Route;
 use commitllm::verifier::Key;
 use commitllm::wire::envelope::{Kind, VERSION};
-use commitllm::wire::{Bundle, ModelSpec, ResponseReader, SignedReceipt};
+use commitllm::wire::{Bundle, ModelSpec, Response, ResponseReader, SignedReceipt};
 use serde_json::{Value, json};
 use std::path::Path;
 
@@ -56,6 +56,22 @@ fn bundle(bytes: &[u8]) -> Result<Value> {
     }))
 }
 
+/// The receipt in a response as curl saves it, or in just the Base64 from one.
+fn receipt_in(bytes: &[u8]) -> Result<Vec<u8>> {
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+    ensure!(!text.is_empty(), "the file is empty");
+    let response = ResponseReader::read(Route::Chat, text)
+        .or_else(|error| ResponseReader::read(Route::Completion, text).map_err(|_| error));
+    if matches!(&response, Ok(Response { ticket: Some(_), .. })) || text.starts_with(b"{") || text.starts_with(b"data:")
+    {
+        return Ok(response?.ticket.context("the response has no receipt")?.receipt);
+    }
+    let decoded = (text.len() <= ResponseReader::LIMIT).then(|| BASE64_STANDARD.decode(text).ok()).flatten();
+    decoded
+        .filter(|signed| Kind::of(signed) == Some(Kind::Receipt))
+        .context("this is not a GGUF model, a key, a bundle, a receipt or a response with one")
+}
+
 fn describe(path: &Path) -> Result<Value> {
     let bytes = files::map(path)?;
     if bytes.starts_with(b"GGUF") {
@@ -68,20 +84,7 @@ fn describe(path: &Path) -> Result<Value> {
         Some(Kind::Bundle) => bundle(&bytes),
         Some(Kind::Receipt) => Ok(json!({"kind": "receipt", "version": VERSION, "receipt": receipt(&bytes)?})),
         Some(kind) => Ok(json!({"kind": kind.name()})),
-        None => {
-            // A response as curl saves it, or just the Base64 from one.
-            let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
-            let ticket = [Route::Chat, Route::Completion]
-                .into_iter()
-                .find_map(|route| ResponseReader::read(route, text).ok()?.ticket);
-            let decoded = || (text.len() <= ResponseReader::LIMIT).then(|| BASE64_STANDARD.decode(text).ok())?;
-            match ticket.map(|ticket| ticket.receipt).or_else(decoded) {
-                Some(signed) if Kind::of(&signed) == Some(Kind::Receipt) => {
-                    Ok(json!({"kind": "receipt", "version": VERSION, "receipt": receipt(&signed)?}))
-                }
-                _ => bail!("this is not a GGUF model, a key, a bundle, a receipt or a response with one"),
-            }
-        }
+        None => Ok(json!({"kind": "receipt", "version": VERSION, "receipt": receipt(&receipt_in(&bytes)?)?})),
     })();
     described.with_context(|| path.display().to_string())
 }

@@ -1,10 +1,11 @@
 //! What the command makes of files that are wrong, damaged or hostile. No engine is needed.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use commitllm::verifier::Key;
 use commitllm::wire::{BundleWriter, Exchange};
 use commitllm_fuzz::model::{self, File};
 use commitllm_fuzz::quiet;
-use commitllm_fuzz::sample::{BUNDLE, HONEST, KEY};
+use commitllm_fuzz::sample::{BUNDLE, HONEST, KEY, RECEIPT};
 use serde_json::json;
 use std::process::Command;
 
@@ -40,6 +41,10 @@ fn a_wrong_file_is_a_local_error_that_names_the_cause() {
         ("verify bundle --key key --chat-template /dev/zero", b"", "more than 16777216 bytes"),
         ("verify bundle --key key --chat-template file", b"\xff\xfe{\0{\0", "not UTF-8"),
         ("keygen file -o new", &gguf[..gguf.len() - 1], "is the download complete?"),
+        ("inspect file", &HONEST.exchange.response[..500], "the response is malformed: EOF"),
+        ("inspect file", b"{}", "the response has no receipt"),
+        ("inspect file", b"\n", "the file is empty"),
+        ("inspect file", b"text", "this is not a GGUF model, a key"),
         ("keygen file -o new", b"<html>", "it is a web page"),
     ] {
         let (status, printed) = run(arguments, file);
@@ -67,6 +72,16 @@ fn no_text_from_a_file_steers_the_terminal() {
             let steers = |c: char| (c.is_control() && c != '\n') || c == '\u{202e}';
             assert!(printed.contains("0;title") && !printed.contains(steers), "{printed:?}");
         }
+    }
+}
+
+#[test]
+fn a_receipt_is_found_however_it_was_saved() {
+    let response = str::from_utf8(&HONEST.exchange.response).unwrap();
+    let (bare, base64) = (run("inspect file", &RECEIPT), BASE64_STANDARD.encode(&*RECEIPT));
+    assert_eq!(bare.0, 0);
+    for saved in [response.into(), format!("\u{feff}{response}\r\n"), format!("{base64}\n")] {
+        assert_eq!(run("inspect file", saved.as_bytes()), bare);
     }
 }
 

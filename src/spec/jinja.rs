@@ -27,8 +27,8 @@ fn failure(message: impl ToString) -> Error {
 fn bounded(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
     use Token::{BlockStart, Comma, Div, FloorDiv, Ident, Minus, Mod, Mul, ParenOpen, Plus, Pow, Tilde, VariableStart};
     let (mut bounded, mut copied, mut operators, mut starts_argument) = (String::new(), 0, 0, false);
-    for token in tokenize(source, false, syntax.clone()) {
-        let (token, span) = token?;
+    // The parser reports what the lexer cannot read.
+    for (token, span) in tokenize(source, false, syntax.clone()).map_while(Result::ok) {
         match token {
             VariableStart | BlockStart => operators = 0,
             Plus | Minus | Mul | Div | FloorDiv | Pow | Mod | Tilde | Ident("and" | "or" | "not") => operators += 1,
