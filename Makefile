@@ -60,6 +60,7 @@ test: test-setup
 soak: test-setup $(SOAK_MODELS)
 	rm -f build/figures.jsonl
 	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture cheats:: splices:: soak:: detection:: tolerance:: cuda::trained
+	EVERY_BYTE=1 cargo test --release --locked --test every_byte
 	$(VENV)/bin/python scripts/plot.py build/figures.jsonl docs/bounds.svg
 
 mutants: test-setup
@@ -86,12 +87,12 @@ bench: all test-engine stock-engine build/synthetic/8b-q4_k_m.gguf
 
 lint: test-engine
 	cargo fmt --all --check
-	cargo clippy --release --locked --all-targets -- -D warnings
+	cargo clippy --release --locked --workspace --all-targets --features commitllm-fuzz/libfuzzer-sys -- -D warnings
 	$(VENV)/bin/pip install -q -r .ci/requirements.txt
 	$(VENV)/bin/ruff check scripts
 	$(VENV)/bin/ruff format --check scripts
 	$(VENV)/bin/mypy --strict scripts
-	$(VENV)/bin/shellcheck .ci/run scripts/*.sh tests/*.sh
+	$(VENV)/bin/shellcheck .ci/run fuzz/run scripts/*.sh tests/*.sh
 	$(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy -p $(ENGINE)/patched/build \
 		$(ENGINE)/patched/tests/*.cpp $(ENGINE)/patched/source/src/llama-commitllm*.cpp
 
