@@ -15,7 +15,8 @@ pub fn count(count: u32) -> Vec<u8> {
     [4, count].map(u32::to_le_bytes).concat()
 }
 
-fn float(value: f32) -> Vec<u8> {
+/// A float, as stored.
+pub fn float(value: f32) -> Vec<u8> {
     [6, value.to_bits()].map(u32::to_le_bytes).concat()
 }
 

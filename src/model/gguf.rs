@@ -120,7 +120,9 @@ impl<'a> Value<'a> {
     /// A 32-bit float, or an integer.
     pub fn float(self) -> Result<f32> {
         match self.tag {
-            FLOAT32 => Ok(f32::from_bits(Cursor::new(self.bytes).number(4)? as u32)),
+            FLOAT32 => Some(f32::from_bits(Cursor::new(self.bytes).number(4)? as u32))
+                .filter(|value| !value.is_nan())
+                .ok_or_else(|| self.mismatch("a number")),
             _ => self.integer().map(|value| value as f32).map_err(|_| self.mismatch("a number")),
         }
     }

@@ -5,7 +5,7 @@ use commitllm::model::{Description, Model};
 use commitllm::verifier::Key;
 use commitllm::wire::envelope::Kind;
 use commitllm::wire::{Bundle, Exchange};
-use commitllm_fuzz::model::{File, array, count, open, text};
+use commitllm_fuzz::model::{File, array, count, float, open, text};
 use commitllm_fuzz::quiet;
 use commitllm_fuzz::sample::{HONEST, MODEL};
 
@@ -66,6 +66,14 @@ fn every_truncation_of_a_model_is_named() {
     let (caps, bytes) = (Caps::mebibytes(1), File::scored().bytes());
     for length in 4..bytes.len() {
         caps.refuses("is the download complete?", || open(&bytes[..length]));
+    }
+}
+
+#[test]
+fn metadata_that_is_nan_is_named() {
+    let scores = array((0..10).map(|_| float(f32::NAN)));
+    for (key, value) in [("general.sampling.temp", float(f32::NAN)), ("tokenizer.ggml.scores", scores)] {
+        Caps::mebibytes(1).refuses(key, || open(&File::scored().with(key, value.clone()).bytes()));
     }
 }
 

@@ -64,7 +64,7 @@ fn a_verdict_quotes_a_provider_briefly() {
         (answered(format!(r#"{{"error": [{}0]}}"#, "0,".repeat(1 << 22))), Code::NoReceipt, "reported an error: [0,"),
         (altered("/choices/0/message", json!({&long: 1})), Code::Response, "unknown field `é"),
         (with_specs("adapters", &long), Code::Feature, "unknown field `é"),
-        (with_specs("ggml-cpu", &long), Code::Profile, "profile is \"é"),
+        (with_specs("ggml-cpu", &long), Code::Profile, "profile \"é"),
     ] {
         expect(&caps, &exchange, code, cause);
     }
