@@ -109,7 +109,7 @@ $(VENV)/ready:
 
 $(TOOLKIT)/bin/nvcc:
 	micromamba create -y -q -p $(TOOLKIT) -c conda-forge cuda-version=12.9 cuda-nvcc-tools cuda-nvcc-impl \
-		cuda-cudart-dev cuda-cudart-static libcublas-dev cuda-cccl cuda-driver-dev
+		cuda-cudart-dev cuda-cudart-static libcublas-dev cuda-cccl cuda-driver-dev cuda-nvml-dev
 
 $(PINNED)/CMakeLists.txt: | $(VENV)/ready
 	rm -rf $(PINNED) $(PINNED).part && mkdir $(PINNED).part

@@ -18,13 +18,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = ["cheats::", "splices::", "tampering::", "replies::", "serving::a_reply_that", "command::other_servers"]
+TESTS = """
+    cheats::another_ cheats::logits_ cheats::one_ command::other_ cuda::a_client_ cuda::records_ draws:: replies::json_
+    replies::log_ serving::a_reply_that splices:: tampering:: templates::an_operators_
+""".split()
 
 # Each pattern ends where a condition begins. Every term of a condition that is joined by `&&` is a check of its own.
 CONDITIONS = {
+    "src/replay/rounding.rs": [r"let is_\w+ ="],
     "src/verifier/audit.rs": [r"Fault::unless\((?!\s*is_)", r"let is_\w+ ="],
     "src/verifier/receipt.rs": [r"Fault::unless\((?!\s*(is_|logprobs_fit))", r"let is_\w+ =", r"\|count\| \{\s*let.*;"],
-    "src/verifier/key.rs": [r"fn accepts.*\{"],
+    "src/verifier/key.rs": [r"let expected = .*;"],
     "src/verifier/products.rs": [r"sent\.as_mut_bytes\(\)\)\?;"],
     "src/verifier/verdict.rs": [r"if (?=share <= 1\.0)"],
     "src/wire/frames.rs": [r"let is_\w+ ="],
@@ -32,7 +36,10 @@ CONDITIONS = {
     "src/spec/sampler.rs": [r"distinct\.sort_unstable\(\);", r"let is_allowed = .*\{"],
 }
 # Each call of these gives a share of a bound, and each `require_committed` compares two digests.
-SHARES = r"(?<![\w.])(?<!fn )(share|share_above|share_of_best|bridge::share_of_halves)\(|(?<!fn )\b(peak|replayed)\.\w*share\w*\("
+SHARES = (
+    r"(?<![\w.])(?<!fn )(share|share_above|share_of_best|bridge::share_of_halves|of_codes)\("
+    r"|\b(step|known|recorded|replayed)\.\w*share\w*\("
+)
 DIGESTS = r"self\s*\.require_committed\("
 
 SWITCH = """
@@ -139,12 +146,14 @@ def main(work: Path, pattern: str) -> int:
     checks = list(find_checks())
     suite = build(work, checks)
     listing = subprocess.run([suite, "--list", *TESTS], check=True, capture_output=True, text=True).stdout
-    runs = []
+    runs, broken = [], 0
     for test in re.findall(r"(\S+): test", listing):
         start, result = time.monotonic(), run(suite, test)
         if result.returncode != 0:
-            sys.exit(f"{test} fails with every check on:\n{result.stderr}")
-        runs.append((time.monotonic() - start, test, result.stdout))
+            print(f"{test} fails with every check on:\n{result.stderr}", flush=True)
+            broken += 1
+        else:
+            runs.append((time.monotonic() - start, test, result.stdout))
 
     chosen, unnoticed = [number for number, check in enumerate(checks) if pattern in describe(check)], 0
     for number in chosen:
@@ -153,7 +162,7 @@ def main(work: Path, pattern: str) -> int:
         unnoticed += noticing is None
         print(f"{describe(checks[number])}\n    {noticing or 'NO TEST NOTICES'}", flush=True)
     print(f"a test noticed {len(chosen) - unnoticed} of {len(chosen)} checks being switched off")
-    return int(unnoticed > 0)
+    return int(unnoticed + broken > 0)
 
 
 if __name__ == "__main__":

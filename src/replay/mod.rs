@@ -10,7 +10,7 @@ mod cell;
 mod layout;
 mod profile;
 mod record;
-mod rounding;
+pub mod rounding;
 mod tail;
 
 pub use attention::{KvContext, attend};

@@ -84,7 +84,8 @@ impl Input {
         let blocks = record::split(format, record);
         let codes: &[i8] = transmute_ref!(blocks.codes);
         let shares = blocks.sums.iter().zip(&blocks.scales).zip(codes.chunks(32)).map(|((&sum, &scale), codes)| {
-            Step::recorded(blocks.rounding, scale, quantiser).sum_share(sum, total(codes))
+            let recorded = Step::recorded(blocks.rounding, scale, quantiser);
+            recorded.sum_share(sum, total(codes))
         });
         let share = largest(shares);
         Self::of(blocks, codes.to_vec(), share)

@@ -155,6 +155,7 @@ void pass_bad_arguments(const cl_provider * provider, const cl_verifier * verifi
     CHECK(fails(cl_prepare(verifier, 99, bytes(body), body.size(), &out), CL_ERROR_ARGUMENT, "`route`"));
     CHECK(fails(cl_prepare(verifier, CL_ROUTE_CHAT, bytes(body), SIZE_MAX, &out), CL_ERROR_ARGUMENT, "impossible"));
     CHECK(fails(cl_open(provider, bytes(body), body.size(), &opening), CL_ERROR_INVALID, "not a challenge"));
+    CHECK(fails(cl_trace_records(nullptr, 0, CL_MATRIX_Q, nullptr, 0, nullptr, 0), CL_ERROR_ARGUMENT, "`batch` is null"));
     CHECK(fails(cl_trace_residual(nullptr, 0, nullptr, 0, nullptr, 0), CL_ERROR_ARGUMENT, "`batch` is null"));
     OK(cl_request_new(provider, CL_ROUTE_CHAT, bytes(body), body.size(), &request));
     CHECK(!other && !unloaded && !request && !opening && !out.data);

@@ -131,6 +131,22 @@ fn a_cheat_exits_with_1_and_its_bundle_convinces_a_third_party() {
 }
 
 #[test]
+fn a_server_on_a_gpu_needs_its_profile_allowed() {
+    let (shell, model) = (Shell(scratch()), synthetic("mixed-quantised"));
+    let server = Server::on_gpu(&model, &[], false).unwrap();
+    shell.expect(&["keygen", model.to_str().unwrap(), "-o", "key"], 0, "Wrote key");
+    let chat = ["chat", "--url", &server.url, "--key", "key", "--max-tokens", "3", "Hi"];
+    shell.expect(&chat, 3, "--allow-profile ggml-cuda");
+    shell.expect(&[&chat[..], &["--allow-profile", "cuda"]].concat(), 2, "there are ggml-cpu and ggml-cuda");
+    shell.expect(&[&chat[..], &["--allow-profile", "ggml-cuda", "--save", "bundle"]].concat(), 0, "VERIFIED");
+    shell.expect(&["verify", "bundle", "--key", "key"], 3, "--allow-profile ggml-cuda");
+    assert_eq!(
+        shell.json(&["verify", "bundle", "--key", "key", "--allow-profile", "ggml-cuda"], 0)["profile"],
+        "ggml-cuda"
+    );
+}
+
+#[test]
 fn other_servers() {
     let shell = Shell::with_key();
     let chat =

@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use commitllm::provider::{Batch, Config, Prefix, Provider, Row, Session};
+use commitllm::replay::Profile;
 use commitllm::spec::Route;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -102,4 +103,33 @@ fn hooks_do_not_allocate_and_a_trace_with_any_gap_yields_no_token() {
     fails(&[Row { token: 1, ..ROWS[0] }], true, "another token", &|_| {});
     fails(&ROWS, true, "the same row twice", &|batch| assert!(batch.residual(4, &ROWS[..1], &[0.0; 768]).is_err()));
     fails(&ROWS, true, "wrong size", &|batch| assert!(batch.attention(0, &ROWS, &[0], &[0]).is_err()));
+}
+
+#[test]
+fn batches_may_end_after_their_token_is_drawn_but_in_order_and_before_the_commitment() {
+    let folder = scratch();
+    let defaults = Config::new(synthetic("mixed-quantised"), folder.path().into());
+    let provider = Provider::new(Config { ring_bytes: 64 << 20, profile: Profile::GgmlCuda, ..defaults }).unwrap();
+    let commit = |end: &dyn Fn([Batch; 2])| {
+        let mut session = started(&provider);
+        let batches = [&ROWS[..1], &ROWS[1..]].map(|rows| {
+            let batch = provider.begin_batch(rows).unwrap();
+            call_hooks(&provider, &batch, rows, None);
+            batch
+        });
+        assert!(session.sample(&vec![0.0; provider.layout().shape.tokens]).unwrap().done);
+        end(batches);
+        session.commit(Default::default()).map_or_else(|error| error.to_string(), |_| "committed".into())
+    };
+    assert_eq!(commit(&|batches| batches.into_iter().for_each(|batch| batch.end(true))), "committed");
+    assert!(commit(&|batches| batches.into_iter().rev().for_each(|batch| batch.end(true))).contains("out of order"));
+    assert!(commit(&|[first, _]| first.end(true)).contains("a batch has not ended"));
+
+    let stack = &provider.layout().stacks[0];
+    let untagged = |[first, second]: [Batch; 2]| {
+        assert!(second.records(stack.matrices[0], &ROWS[2..], &vec![0; stack.record.len()]).is_err());
+        first.end(true);
+        second.end(true);
+    };
+    assert!(commit(&untagged).contains("a matmul kernel that its numerics profile lacks"));
 }

@@ -8,6 +8,7 @@ mod cheats;
 mod command;
 mod cuda;
 mod detection;
+mod draws;
 mod honest;
 mod hooks;
 mod models;

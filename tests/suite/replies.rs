@@ -98,7 +98,10 @@ fn several_choices() {
 #[test]
 fn log_probabilities() {
     let forger = Forger::new(&smollm2("q8_0"), &[]);
-    forger.both(json!({"prompt": "One, two,", "logprobs": 0, "max_tokens": 3}));
+    let drawn_only = &forger.both(json!({"prompt": "One, two,", "logprobs": 0, "max_tokens": 3}))[0];
+    let first = outputs(drawn_only)[0].logprobs[0].drawn.logprob;
+    let lie = forger.resigned(drawn_only, &json!(first).to_string(), &json!(first - 0.05).to_string());
+    assert_eq!(forger.audit_as(drawn_only, &lie, Level::EVERYTHING).code, Code::Tail);
     let body = chat(
         "Name a city.",
         json!({"logprobs": true, "top_logprobs": 3, "temperature": 0, "max_tokens": 4, "repeat_penalty": 1.2}),
@@ -118,6 +121,8 @@ fn log_probabilities() {
     }
 
     forger.assert_rejects(&exchanges, r#""bytes":["#, r#""bytes":[33,"#);
+    let last = format!(",{}", body_of(&exchanges[0])["choices"][0]["logprobs"]["content"][3]);
+    forger.assert_rejects(&exchanges[..1], &last, "");
     let third = json!(ours[2].top_logprobs[2].logprob).to_string();
     let lower = json!(ours[2].top_logprobs[2].logprob - 0.05).to_string();
     for exchange in &exchanges {

@@ -1,8 +1,10 @@
 //! A provider edits a real trace before it commits, and opens what it committed; or commits, and opens something else.
 
 use crate::support::*;
+use commitllm::math::grid::Operand;
 use commitllm::model::Model;
-use commitllm::replay::{Rounding, Site};
+use commitllm::replay::rounding::{Input, check_whole};
+use commitllm::replay::{Bounded, Profile, Rounding, Site};
 use commitllm::verifier::{Code, Outcome};
 use commitllm::wire::{Exchange, Level, Part};
 use serde_json::json;
@@ -147,6 +149,22 @@ fn records_that_are_no_rounding() {
         row[codes..][..256].fill(0);
     };
     assert_caught(&audit(&coarse, &first_head), Code::CellAttention, Some(1), "a coarse block");
+}
+
+/// Each of these changes is too small for a half's slack to rule it out.
+#[test]
+fn an_attention_output_that_is_off_by_very_little() {
+    let mut replayed = Bounded::zeros(32);
+    replayed.values[..2].copy_from_slice(&[127.0, 100.52]);
+    let passes = |scale: f64, code: i8| {
+        let codes = [&[127, code][..], &[0; 30]].concat();
+        let operand = Operand::Blocks { codes, scales: vec![scale], sums: Vec::new(), half_weights: false };
+        let quantiser = Profile::GgmlCpu.errors().quantiser;
+        check_whole(&Input { rounding: Rounding::Q8_0, operand, share: 0.0 }, 0, &replayed, quantiser) <= 1.0
+    };
+    assert!(passes(1.0, 101));
+    assert!(!passes(1.0, 100), "the code beyond a near-tie");
+    assert!(!passes(1.0 - 1.0 / 1024.0, 101), "a scale two halves lower");
 }
 
 /// Two rows with one K and opposite V cancel in every later output, and would swell its bound.

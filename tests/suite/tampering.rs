@@ -3,8 +3,9 @@
 use crate::support::*;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use commitllm::model::Model;
+use commitllm::replay::Profile;
 use commitllm::verifier::{Code, Outcome, Verifier};
-use commitllm::wire::{Challenge, Level, Receipt};
+use commitllm::wire::{Level, Receipt};
 use serde_json::{Value, json};
 
 fn question() -> Value {
@@ -52,7 +53,11 @@ fn a_response_that_is_not_what_the_receipt_says() {
         ] {
             forger.assert_code(&replaced(&honest, old, new), Outcome::Rejected, code);
         }
-        if stream {
+        if !stream {
+            let choice = &body_of(&honest)["choices"][0];
+            let both = format!("{choice},{}", merged(choice.clone(), json!({"index": 1})));
+            forger.assert_code(&replaced(&honest, &choice.to_string(), &both), Outcome::Rejected, Code::Output);
+        } else {
             let late = "data: [DONE]\n\ndata: {\"choices\":[{\"index\":0,\"delta\":{\"content\":\"!\"}}]}";
             for ending in [late.into(), format!(": comment\r{late}"), late.replace("data: [DONE]\n\n", "")] {
                 forger.assert_code(&replaced(&honest, "data: [DONE]", &ending), Outcome::Rejected, Code::Response);
@@ -92,6 +97,13 @@ fn a_receipt_that_promises_too_little_or_claims_something_else() {
         Outcome::Unsupported,
         Code::Feature,
     );
+    check(&|r| r.prompt_tokens += 1, Outcome::Rejected, Code::Prompt);
+    check(&|r| r.prompt[0] ^= 1, Outcome::Rejected, Code::Prompt);
+    check(&|r| r.choices[0].output[0] ^= 1, Outcome::Rejected, Code::Output);
+    check(&|r| r.choices.push(r.choices[0].clone()), Outcome::Rejected, Code::Output);
+    let cause = |alter: &dyn Fn(&mut Receipt)| forger.verifier.check(&forger.receipt(&honest, alter)).unwrap().message;
+    assert!(cause(&|r| r.choices[0].tokens.push(2)).contains("after the reply's end"));
+    assert!(cause(&|r| r.specs = r.specs.replace(&identity, &"0".repeat(64))).contains(&identity));
     check(&|r| r.choices.clear(), Outcome::Rejected, Code::Receipt);
     check(&|r| r.specs = r.specs.replace("ggml-cpu", "ggml-gpu"), Outcome::Unsupported, Code::Profile);
     check(&|r| (r.issued_at, r.open_until) = (0, 120), Outcome::Unsupported, Code::Clock);
@@ -117,6 +129,18 @@ fn a_receipt_that_promises_too_little_or_claims_something_else() {
     forger.assert_code(&honest, Outcome::Unaudited, Code::Ok);
     forger.verifier.policy.signer = Some([1; 32]);
     forger.assert_code(&honest, Outcome::Rejected, Code::Signer);
+}
+
+#[test]
+fn a_cpu_provider_that_declares_a_looser_profile() {
+    let mut forger = Forger::new(&synthetic("mixed"), &[]);
+    let honest = forger.server.ask(&forger.verifier, &question());
+    let loose = forger.receipt(&honest, |receipt| receipt.specs = receipt.specs.replace("ggml-cpu", "ggml-cuda"));
+    for (allowed, cause) in [(Profile::GgmlCpu, "--allow-profile ggml-cuda"), (Profile::GgmlCuda, "F16 matrices")] {
+        forger.verifier.policy.allowed_profile = allowed;
+        forger.assert_code(&loose, Outcome::Unsupported, Code::Profile);
+        assert!(forger.verifier.check(&loose).unwrap().message.contains(cause));
+    }
 }
 
 #[test]
@@ -184,52 +208,6 @@ fn an_opening_that_is_missing_unsigned_or_for_another_challenge() {
             "{verdict:#?}"
         );
     }
-}
-
-/// Commits to another first draw and token, as a provider would that lets something else write the text.
-#[test]
-fn a_token_or_a_draw_that_the_model_did_not_give() {
-    use commitllm::hash::Domain;
-    use commitllm::spec::Draw;
-    use commitllm::wire::commitment::Index;
-
-    let forger = Forger::new(&smollm2("q8_0"), &[]);
-    let honest =
-        forger.server.ask(&forger.verifier, &chat("Name a colour.", json!({"max_tokens": 1, "top_p": 0, "top_k": 5})));
-    let (challenge, opening) = forger.server.open(&forger.verifier, &honest, Level::Routine);
-    let audit = |alter: &dyn Fn(&mut Draw)| {
-        let mut frames = frames_of(&opening);
-        let mut draw: Draw = borsh::from_slice(&frames[1]).unwrap();
-        alter(&mut draw);
-        frames[1] = borsh::to_vec(&draw).unwrap();
-        let mut id = [0; 32];
-        let exchange = forger.receipt(&honest, |receipt| {
-            let mut index = Index::from_digests(frames[0].as_chunks().0.to_vec(), receipt.extent(&receipt.choices[0]));
-            index.draws[0] = Domain::DATA.hash(&frames[1]);
-            frames[0] = index.digests().concat();
-            receipt.choices[0].trace_root = index.trace_root();
-            receipt.choices[0].draw_bytes = frames[1].len() as u64;
-            id = receipt.sign(&forger.key).0;
-        });
-        let challenge = Challenge { receipt: id, ..challenge.clone() };
-        forger.verifier.verify(&exchange, &challenge, &forger.opening(&challenge, &frames)[..], &quiet).unwrap().code
-    };
-    assert_eq!(audit(&|_| {}), Code::Ok);
-    assert_eq!(audit(&|draw| draw.candidates[0].token = 4242), Code::Sampling);
-    assert_eq!(audit(&|draw| draw.candidates.truncate(4)), Code::Sampling);
-    assert_eq!(audit(&|draw| draw.candidates[4].token = draw.candidates[3].token), Code::Sampling);
-    assert_eq!(audit(&|draw| draw.candidates[4].logit -= 0.01), Code::Tail);
-    assert_eq!(audit(&|draw| draw.candidates[4].token = 4242), Code::Tail);
-    assert_eq!(audit(&|draw| draw.log_total = Some(99.0)), Code::Sampling);
-
-    // True logits, but the second best token is left out for the sixth.
-    let wider = forger
-        .server
-        .ask(&forger.verifier, &chat("Name a colour.", json!({"max_tokens": 1, "top_k": 6, "cache_prompt": false})));
-    let six: Draw =
-        borsh::from_slice(&frames_of(&forger.server.open(&forger.verifier, &wider, Level::Routine).1)[1]).unwrap();
-    assert_eq!(audit(&|draw| draw.candidates = six.candidates[..5].to_vec()), Code::Ok);
-    assert_eq!(audit(&|draw| draw.candidates = [&six.candidates[..1], &six.candidates[2..]].concat()), Code::Tail);
 }
 
 /// The provider samples as it likes, and signs the client's settings.
