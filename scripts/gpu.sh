@@ -29,7 +29,7 @@ pack() {
     strip -o "$kit/end_to_end" "$(program --bench end_to_end)"
 
     # The Makefile takes this for its Python environment.
-    cp -r "$venv"/lib/*/site-packages/{gguf,yaml,tqdm} "$venv/bin/ninja" "$kit/python"
+    cp -R "$venv"/lib/*/site-packages/{gguf,yaml,tqdm} "$venv/bin/ninja" "$kit/python"
     mv "$kit/python/ninja" "$kit/python/bin"
     printf '#!/bin/sh\nexec python3 "$@"\n' >"$kit/python/bin/python"
     chmod +x "$kit/python/bin/python"

@@ -18,10 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-TESTS = """
-    cheats::another_ cheats::logits_ cheats::one_ command::other_ cuda::a_client_ cuda::records_ draws:: replies::json_
-    replies::log_ serving::a_reply_that splices:: tampering:: templates::an_operators_
-""".split()
+TESTS = ["cheats::another_", "cheats::logits_", "cheats::one_", "command::other_", "cuda::a_client_", "cuda::records_"]
+TESTS += ["draws::", "replies::json_", "replies::log_", "serving::a_reply_that", "splices::", "tampering::"]
+TESTS += ["templates::an_operators_"]
 
 # Each pattern ends where a condition begins. Every term of a condition that is joined by `&&` is a check of its own.
 CONDITIONS = {
@@ -44,8 +43,9 @@ DIGESTS = r"self\s*\.require_committed\("
 
 SWITCH = """
 fn is_off(check: usize) -> bool {
-    static OFF: std::sync::LazyLock<Option<usize>> = std::sync::LazyLock::new(|| std::env::var("OFF").ok()?.parse().ok());
-    static SEEN: std::sync::Mutex<Vec<usize>> = std::sync::Mutex::new(Vec::new());
+    use std::sync::{LazyLock, Mutex};
+    static OFF: LazyLock<Option<usize>> = LazyLock::new(|| std::env::var("OFF").ok()?.parse().ok());
+    static SEEN: Mutex<Vec<usize>> = Mutex::new(Vec::new());
     let mut seen = SEEN.lock().unwrap();
     if !seen.contains(&check) {
         seen.push(check);

@@ -43,7 +43,7 @@ weight_block unpack(ggml_type type, const uint8_t * row, int64_t index) {
         }
     };
     if (type == GGML_TYPE_Q8_0) {
-        fill([&](int i) { return static_cast<int8_t>(bytes[2 + i]); });
+        fill([&](int i) { return (bytes[2 + i] ^ 128) - 128; });
     } else if (type == GGML_TYPE_Q4_0) {
         fill([&](int i) { return bytes[2 + i % 16] >> i / 16 * 4 & 15; });
         block.bias = 8;

@@ -9,12 +9,12 @@ use serde_json::{Value, json};
 
 /// The honest draw of a reply's one token, and an audit of that reply with an altered draw. `top_p` lets only the best
 /// candidate survive, so a change to another leaves the token right.
-fn one_token(forger: &Forger, model: &Model, settings: Value) -> (Draw, impl Fn(&dyn Fn(&mut Draw)) -> Code) {
+fn one_token(forger: &Forger, model: &Model, settings: Value) -> (Draw, impl Fn(Edit<Draw>) -> Code) {
     let body = merged(json!({"prompt": "My favourite colour is", "max_tokens": 1, "top_p": 0}), settings);
     let exchange = forger.server.ask_cheating(&forger.verifier, &body, &json!([]));
     let trace = Trace::of(forger, model, &exchange);
     let honest: Draw = borsh::from_slice(&trace.draws[0]).unwrap();
-    let audit = move |alter: &dyn Fn(&mut Draw)| {
+    let audit = move |alter: Edit<Draw>| {
         let (mut edited, mut draw) = (trace.clone(), borsh::from_slice(&trace.draws[0]).unwrap());
         alter(&mut draw);
         edited.draws[0] = borsh::to_vec(&draw).unwrap();

@@ -195,7 +195,7 @@ fn an_opening_of_something_else_than_was_committed_or_asked_for() {
     };
 
     // It commits to a wrong trace, and opens the right one under either index.
-    let edits: [(_, &dyn Fn(&mut Trace)); 3] = [
+    let edits: [(_, Edit<Trace>); 3] = [
         (Some(0), &|wrong| wrong.rows[4][0] ^= 1),
         (Some(0), &|wrong| (0..2).for_each(|head| wrong.kv(0, head, 0)[0] ^= 1)),
         (None, &|wrong| wrong.draws[0][9] ^= 1),

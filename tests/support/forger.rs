@@ -8,6 +8,9 @@ use commitllm::wire::envelope::Kind;
 use commitllm::wire::{Challenge, Exchange, FrameWriter, Level, Receipt, SignedReceipt, Specs};
 use ed25519_dalek::SigningKey;
 
+/// A change to something that was honest.
+pub type Edit<'a, T> = &'a dyn Fn(&mut T);
+
 pub struct Forger {
     pub server: Server,
     pub verifier: Verifier,
