@@ -60,12 +60,14 @@ impl<'a> LeaningEngine<'a> {
         let (mut codes, mut scales, mut bytes) = (Vec::new(), Vec::new(), Vec::new());
         for (values, errors) in replayed.values.chunks(32).zip(replayed.errors.chunks(32)) {
             let peak = largest(values.iter().copied());
-            let of_peak = errors[values.iter().position(|x| x.abs() == peak).unwrap()];
-            let scale = self.half(peak / 127.0, of_peak / 127.0);
+            let top = values.iter().position(|x| x.abs() == peak).unwrap();
+            let step = self.pushed(peak, self.reach.ties * errors[top]) / 127.0;
+            let scale = self.half(step, 0.0);
             scales.push(widen_f16(scale));
-            for (&x, error) in values.iter().zip(errors) {
-                let by = self.reach.ties * (error + x.abs() * of_peak / peak);
-                codes.push((self.pushed(x, by) * 127.0 / peak).round().clamp(-127.0, 127.0) as i8);
+            for (index, (&x, error)) in values.iter().zip(errors).enumerate() {
+                let steps =
+                    if index == top { 127.0_f64.copysign(x) } else { self.pushed(x, self.reach.ties * error) / step };
+                codes.push(steps.round().clamp(-127.0, 127.0) as i8);
             }
             bytes.extend([scale.as_bytes(), codes[codes.len() - 32..].as_bytes()].concat());
         }
