@@ -48,7 +48,9 @@ fn every_weight_type_at_every_batch_width() {
     }
     let expected = "Q4_0 Q8_0, Q4_0 Summed, Q4_K Q8_0, Q4_K Summed, Q4_K Tiled, Q5_0 Single, Q5_0 Summed, Q5_K Q8_0, \
         Q5_K Summed, Q5_K Tiled, Q6_K Q8_0, Q6_K Single, Q8_0 Q8_0, Q8_0 Single";
-    assert_eq!(Vec::from_iter(seen).join(", "), expected);
+    // A real GPU has the few-row kernel only for rows as long as the 8B shape's.
+    let is_reached = |case: &&str| std::env::var_os("GPU").is_none() || !case.ends_with("_K Summed");
+    assert_eq!(Vec::from_iter(seen), Vec::from_iter(expected.split(", ").filter(is_reached)));
 }
 
 #[test]
