@@ -58,24 +58,40 @@ impl Key {
         Ok(Self::from_seed(model, crate::random()?, progress))
     }
 
+    /// Makes several keys, each with a secret of its own, in one pass over the weights.
+    pub fn generate_many(model: &Model, count: usize, progress: Progress) -> Result<Vec<Self>> {
+        let seeds = Zeroizing::new((0..count).map(|_| crate::random()).collect::<Result<Vec<_>>>()?);
+        Ok(Self::from_seeds(model, &seeds, progress))
+    }
+
     /// Makes the key of a given secret.
     pub fn from_seed(model: &Model, seed: [u8; 32], progress: Progress) -> Self {
+        Self::from_seeds(model, &[seed], progress).remove(0)
+    }
+
+    fn from_seeds(model: &Model, seeds: &[[u8; 32]], progress: Progress) -> Vec<Self> {
         let layout = Layout::new(model.description(), Profile::GgmlCpu);
-        let r = expand(&seed, &layout);
+        let begun = |&seed: &[u8; 32]| {
+            let key = Self { description: model.description().clone(), seed: seed.into(), folds: Vec::new().into() };
+            (key, expand(&seed, &layout))
+        };
+        let mut keys: Vec<_> = seeds.iter().map(begun).collect();
         let size = |stack: &Stack| (stack.rows * stack.format.columns) as u64;
         let (mut done, total) = (0, layout.stacks.iter().map(size).sum());
-        let folds = layout.stacks.iter().map(|stack| {
-            let (mut fold, mut rest) = (vec![0; fold_of(stack).length()], &r[..]);
-            for &matrix in &stack.matrices {
-                let own;
-                (own, rest) = rest.split_at(layout.shape.size_of(matrix.role).0);
-                model.install(|| model.weights(matrix).fold_into(fold_of(stack), own, &mut fold));
+        for stack in &layout.stacks {
+            for (key, r) in &mut keys {
+                let (mut fold, mut rest) = (vec![0; fold_of(stack).length()], &r[..]);
+                for &matrix in &stack.matrices {
+                    let own;
+                    (own, rest) = rest.split_at(layout.shape.size_of(matrix.role).0);
+                    model.install(|| model.weights(matrix).fold_into(fold_of(stack), own, &mut fold));
+                }
+                key.folds.push(fold);
             }
             done += size(stack);
             progress(done, total);
-            fold
-        });
-        Self { description: model.description().clone(), seed: seed.into(), folds: Zeroizing::new(folds.collect()) }
+        }
+        keys.into_iter().map(|(key, _)| key).collect()
     }
 
     /// The model that it is for.
