@@ -24,7 +24,7 @@ export LLAMA_CPP_DIR
 SMOLLM2 := $(foreach type,f16 q8_0 q4_k_m,build/models/smollm2-135m-$(type).gguf)
 PURE := q8_0 q6_k q5_k q5_0 q4_k q4_0
 GPU_MODELS := $(foreach name,mixed mixed-quantised wide-q8_0 wide-q4_k_m small-f16 $(PURE:%=pure-%),build/synthetic/$(name).gguf)
-TEST_MODELS := $(GPU_MODELS) build/synthetic/adapter.gguf build/synthetic/wide-f16.gguf build/models/smollm2-135m-q4_0.gguf
+TEST_MODELS := $(GPU_MODELS) $(foreach name,adapter projector wide-f16 tiny-q8_0 tiny-q4_k_m,build/synthetic/$(name).gguf) build/models/smollm2-135m-q4_0.gguf
 SOAK_MODELS := $(foreach type,f16 q8_0 q4_k_m,build/synthetic/70b-$(type).gguf)
 
 .PHONY: all rust engine test-engine stock-engine test-setup test demo soak mutants fuzz cuda-check gpu-kit gpu-models gpu-test bench lint header clean
@@ -149,15 +149,18 @@ $(MODELS)/smollm2-135m-q4_0.gguf: $(MODELS)/smollm2-135m-f16.gguf | engine
 $(PURE:%=$(SYNTHETIC)/pure-%.gguf): $(SYNTHETIC)/pure-%.gguf: $(SYNTHETIC)/small-f16.gguf | engine
 	$(call quantize,--pure,$*)
 
-$(SYNTHETIC)/adapter.gguf: | $(VENV)/ready
+$(SYNTHETIC)/adapter.gguf $(SYNTHETIC)/projector.gguf: $(SYNTHETIC)/%.gguf: | $(VENV)/ready
 	@mkdir -p $(@D)
-	$(VENV)/bin/python scripts/synthetic.py adapter $@.part && mv $@.part $@
+	$(VENV)/bin/python scripts/synthetic.py $* $@.part && mv $@.part $@
 
 $(SOAK_MODELS:build/synthetic/%=$(SYNTHETIC)/%): $(SYNTHETIC)/70b-%: $(SYNTHETIC)/widest-%
 	$(VENV)/bin/python scripts/synthetic.py deepen $< 4 $@.part && mv $@.part $@
 
 $(SYNTHETIC)/8b-q4_k_m.gguf: $(SYNTHETIC)/wide-q4_k_m.gguf
 	$(VENV)/bin/python scripts/synthetic.py deepen $< 32 $@.part && mv $@.part $@
+
+$(SYNTHETIC)/1b-whole.gguf: $(SYNTHETIC)/1b-q4_k_m.gguf
+	$(VENV)/bin/python scripts/synthetic.py deepen $< 16 $@.part && mv $@.part $@
 
 build/models/%.gguf: $(MODELS)/%.gguf
 	@mkdir -p $(@D)

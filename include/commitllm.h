@@ -104,6 +104,9 @@ typedef enum cl_outcome {
 // is left out or given wrong data breaks the batch's traces, which the next cl_sample or cl_commit reports.
 typedef struct cl_batch cl_batch;
 
+// Answers audits. It needs no engine, so it goes on while a model sleeps or is unloaded.
+typedef struct cl_desk cl_desk;
+
 // An opening under way. It is served to its end, whenever its receipt's window closes.
 typedef struct cl_opening cl_opening;
 
@@ -120,7 +123,7 @@ typedef struct cl_verifier cl_verifier;
 typedef struct cl_row {
   // The engine's sequence id.
   int32_t sequence;
-  // The position in that sequence. A sequence's positions come in order, each once.
+  // The position in that sequence. A sequence's positions come in order, each once unless it held a dropped draft.
   uint32_t position;
   // The token at that position.
   uint32_t token;
@@ -133,6 +136,16 @@ typedef struct cl_bytes {
   // How many there are.
   size_t size;
 } cl_bytes;
+
+// An HTTP response.
+typedef struct cl_answer {
+  // Its status.
+  uint32_t status;
+  // Its body, of type `application/json`, unless there is an opening.
+  struct cl_bytes json;
+  // Null, or the body, of type `application/octet-stream`.
+  struct cl_opening *opening;
+} cl_answer;
 
 // How a provider is set up.
 typedef struct cl_provider_config {
@@ -158,6 +171,9 @@ typedef struct cl_provider_config {
   uint32_t context;
   // Threads that compute openings. Default: a quarter of the cores.
   uint32_t threads;
+  // Sets this ring apart from those of other providers, with which it shares the directory and its key. Default:
+  // the directory has one ring.
+  const char *ring_name;
 } cl_provider_config;
 
 // What the hooks want of one matmul.
@@ -298,6 +314,28 @@ enum cl_status cl_trace_residual(const struct cl_batch *batch,
                                  const float *values,
                                  size_t count);
 
+// Gives the desk for a provider's own receipts.
+enum cl_status cl_desk_from_provider(const struct cl_provider *provider, struct cl_desk **desk);
+
+// Makes a desk for all rings in a directory, whether or not their providers run. It reads each model from where its
+// provider had it, at the first audit. The directory and its signing key are created if need be.
+enum cl_status cl_desk_from_directory(const char *directory, struct cl_desk **desk);
+
+// Frees a desk. Its openings stay usable.
+void cl_desk_free(struct cl_desk *desk);
+
+// Answers a request whose path has `/v1/commitllm/` in it. One that is wrong gives CL_OK and an error for the client.
+// Call it off the engine's threads, and behind the server's API key.
+enum cl_status cl_desk_answer(const struct cl_desk *desk,
+                              const char *method,
+                              const char *path,
+                              const uint8_t *body,
+                              size_t body_size,
+                              struct cl_answer *answer);
+
+// Its metrics, in Prometheus' text format.
+enum cl_status cl_desk_metrics(const struct cl_desk *desk, struct cl_bytes *text);
+
 // Frees the bytes, and empties the struct.
 void cl_bytes_free(struct cl_bytes *bytes);
 
@@ -310,13 +348,15 @@ enum cl_status cl_open(const struct cl_provider *provider,
                        size_t body_size,
                        struct cl_opening **opening);
 
-// Computes the next piece to send. An empty one marks the end. Call it off the engine's threads.
+// Computes the next piece to send. An empty one marks the end. After an error, end the body too: the pieces
+// so far tell the client the cause. Call it off the engine's threads.
 enum cl_status cl_opening_next(struct cl_opening *opening, struct cl_bytes *piece);
 
 // Frees an opening.
 void cl_opening_free(struct cl_opening *opening);
 
 // Reads the model, in one pass on all cores, and takes the directory. What cannot be verified is refused by name.
+// Receipts that an earlier provider gave there stay open.
 enum cl_status cl_provider_new(const struct cl_provider_config *config, struct cl_provider **provider);
 
 // Frees a provider. Its requests, batches and openings stay usable.
@@ -324,6 +364,12 @@ void cl_provider_free(struct cl_provider *provider);
 
 // One line for the log: model identity, profile, public key, and what the ring holds.
 enum cl_status cl_provider_describe(const struct cl_provider *provider, struct cl_bytes *text);
+
+// Its metrics, those of its desk included, in Prometheus' text format.
+enum cl_status cl_provider_metrics(const struct cl_provider *provider, struct cl_bytes *text);
+
+// The value of `Retry-After` for a request that got CL_ERROR_BUSY.
+enum cl_status cl_provider_retry_after(const struct cl_provider *provider, uint32_t *seconds);
 
 // Looks up a weight tensor by its name in the model file. Any other name gives CL_ERROR_NOT_FOUND.
 enum cl_status cl_find_matmul(const struct cl_provider *provider, const char *tensor, struct cl_matmul *matmul);
@@ -348,6 +394,9 @@ void cl_request_free(struct cl_request *request);
 // Gives the prompt, and how the response is sent.
 enum cl_status cl_request_describe(const struct cl_request *request, struct cl_request_info *info);
 
+// Gives the id that the receipt will have, for the response's `x-receipt-id` header.
+enum cl_status cl_request_receipt_id(const struct cl_request *request, struct cl_bytes *id);
+
 // Reserves room in the ring, and starts to trace a sequence. If its cache still holds the first `cached_positions`
 // of an earlier request, pass the id that cl_commit gave for that one; otherwise pass zeros. The engine keeps
 // `*reused_positions` of them and computes all later ones.
@@ -361,7 +410,14 @@ enum cl_status cl_request_start(struct cl_request *request,
 // been evaluated and not yet sampled from, and its logits serve both.
 enum cl_status cl_request_fork(struct cl_request *request, int32_t sequence, const struct cl_request *from);
 
-// Draws the next token from the last position's logits, in place of the engine's own sampler.
+// Before each batch of a reply: makes room for up to `wanted` more positions, without waiting. If `*granted` is 0,
+// leave the sequence out of the batch and ask again. Without this call, cl_batch_begin waits for room. It gives
+// CL_ERROR_BUSY only if the ring is filled by replies that all wait; ending this one lets the others go on.
+enum cl_status cl_request_reserve(struct cl_request *request, uint32_t wanted, uint32_t *granted);
+
+// Draws the next token from the last position's logits, in place of the engine's own sampler. A batch may hold draft
+// tokens after that position, and must then have ended. While the drawn token equals the next draft, call this again
+// with that draft's logits. Otherwise the remaining drafts are dropped, and their positions come again.
 enum cl_status cl_sample(struct cl_request *request, const float *logits, size_t count, struct cl_step *step);
 
 // Seals the trace of a finished reply, and gives its id and more bytes to send. For the last choice to end, those

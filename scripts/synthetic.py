@@ -1,7 +1,8 @@
 """Seeded GGUF files for the shapes and types that SmolLM2 lacks.
 
-synthetic.py make small|wide|widest LLAMA_CPP_DIR OUTPUT
+synthetic.py make tiny|small|1b|wide|widest LLAMA_CPP_DIR OUTPUT
 synthetic.py adapter OUTPUT                  a faint LoRA adapter for one matrix of SmolLM2
+synthetic.py projector OUTPUT                an image encoder for SmolLM2
 synthetic.py deepen INPUT LAYERS OUTPUT      repeat the layers of INPUT
 """
 
@@ -29,6 +30,10 @@ class Shape:
 
 
 SHAPES = {
+    # For tests that count requests and not arithmetic.
+    "tiny": Shape(5, 256, 512, 4, 2, "llama-spm", "mistralai-Mistral-Nemo-Instruct-2407"),
+    # One segment of Llama 3.2 1B, with its vocabulary.
+    "1b": Shape(4, 2048, 8192, 32, 8, "llama-bpe", "meta-llama-Llama-3.2-3B-Instruct"),
     # A group of query heads spans 384 values, so it straddles the 256-value blocks of K-quant inputs.
     "small": Shape(6, 768, 2048, 6, 2, "llama-spm", "mistralai-Mistral-Nemo-Instruct-2407"),
     # One segment of Llama 3.1 8B, with its vocabulary.
@@ -135,6 +140,38 @@ def adapter(output: str) -> None:
     write(writer)
 
 
+def projector(output: str) -> None:
+    rng = np.random.default_rng(2027)
+    width, patch, image = 32, 8, 32
+    writer = gguf.GGUFWriter(output, "clip")
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type("idefics3")
+    writer.add_vision_image_size(image)
+    writer.add_vision_preproc_image_size(image)
+    writer.add_vision_patch_size(patch)
+    writer.add_vision_embedding_length(width)
+    writer.add_vision_feed_forward_length(2 * width)
+    writer.add_vision_projection_dim(576)
+    writer.add_vision_projector_scale_factor(2)
+    writer.add_vision_block_count(1)
+    writer.add_vision_head_count(2)
+    writer.add_vision_attention_layernorm_eps(1e-6)
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    shapes = {
+        "v.patch_embd": (width, 3, patch, patch),
+        "v.position_embd": ((image // patch) ** 2, width),
+        **{f"v.blk.0.attn_{name}": (width, width) for name in ("q", "k", "v", "out")},
+        **{f"v.blk.0.{name}": (width,) for name in ("ln1", "ln2")},
+        "v.blk.0.ffn_up": (2 * width, width),
+        "v.blk.0.ffn_down": (width, 2 * width),
+        "mm.model.fc": (576, 4 * width),
+    }
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", rng.normal(0, 0.1, shape).astype(np.float32))
+    write(writer)
+
+
 def deepen(source: str, layers: int, output: str) -> None:
     reader = gguf.GGUFReader(source)
     period: int = reader.fields["llama.block_count"].contents()
@@ -161,6 +198,8 @@ if __name__ == "__main__":
             make(SHAPES[name], Path(engine), output)
         case ["adapter", output]:
             adapter(output)
+        case ["projector", output]:
+            projector(output)
         case ["deepen", source, layers, output]:
             deepen(source, int(layers), output)
         case _:

@@ -10,7 +10,7 @@ pub enum Error {
     /// The input is well formed, but uses the named feature, which cannot be verified.
     #[error("not supported: {}", brief(.0))]
     Unsupported(String),
-    /// The trace ring has no room now.
+    /// The trace ring has no room now, or an archive cannot be reached.
     #[error("{0}")]
     Busy(String),
     /// No such receipt, or its window has passed.
@@ -25,6 +25,27 @@ pub enum Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    /// The HTTP status that stands for it.
+    pub fn status(&self) -> u16 {
+        match self {
+            Self::Invalid(_) | Self::Unsupported(_) => 400,
+            Self::NotFound(_) => 404,
+            Self::Failed(_) => 500,
+            Self::Busy(_) => 503,
+        }
+    }
+
+    /// The body of an HTTP error, as OpenAI's clients read it.
+    pub fn to_body(&self) -> Vec<u8> {
+        let kind = match self {
+            Self::Invalid(_) | Self::Unsupported(_) => "invalid_request_error",
+            Self::NotFound(_) => "not_found_error",
+            Self::Failed(_) => "server_error",
+            Self::Busy(_) => "unavailable_error",
+        };
+        serde_json::json!({"error": {"code": self.status(), "message": self.to_string(), "type": kind}}).to_string().into()
+    }
+
     /// Adapts an I/O error so that it names its file.
     pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
         move |error| Self::Failed(format!("{}: {error}", path.display()))

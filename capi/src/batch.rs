@@ -16,7 +16,7 @@ pub struct cl_batch(Batch);
 pub struct cl_row {
     /// The engine's sequence id.
     pub sequence: i32,
-    /// The position in that sequence. A sequence's positions come in order, each once.
+    /// The position in that sequence. A sequence's positions come in order, each once unless it held a dropped draft.
     pub position: u32,
     /// The token at that position.
     pub token: u32,

@@ -161,13 +161,18 @@ pub(crate) unsafe fn optional_text<'a>(pointer: *const c_char, name: &str) -> Re
     (!pointer.is_null()).then(|| unsafe { text(pointer, name) }).transpose()
 }
 
-/// A struct that starts with its own size, which must be this version's.
-pub(crate) unsafe fn sized<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
+/// A struct that starts with its own size. `older` lists the sizes that it has had, whose missing fields are zero.
+pub(crate) unsafe fn sized<T>(pointer: *const T, older: &[usize], name: &str) -> Result<T> {
     // SAFETY: the caller's contract: at least the size is there.
-    match *unsafe { shared(pointer.cast::<usize>(), name) }? {
-        // SAFETY: the whole struct is there.
-        size if size == size_of::<T>() => unsafe { shared(pointer, name) },
-        size => Err(Failure::argument(format!("`{name}.size` is {size}, and this library expects {}", size_of::<T>()))),
+    let size = *unsafe { shared(pointer.cast::<usize>(), name) }?;
+    if size != size_of::<T>() && !older.contains(&size) {
+        return Err(Failure::argument(format!("`{name}.size` is {size}, and this library expects {}", size_of::<T>())));
+    }
+    let mut value = MaybeUninit::<T>::zeroed();
+    // SAFETY: that many bytes are there, and every field of such a struct may be zero.
+    unsafe {
+        pointer.cast::<u8>().copy_to_nonoverlapping(value.as_mut_ptr().cast(), size);
+        Ok(value.assume_init())
     }
 }
 

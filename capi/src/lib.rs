@@ -4,6 +4,7 @@
 #![allow(clippy::missing_safety_doc, reason = "the preamble states the contract once")]
 
 mod batch;
+mod desk;
 mod ffi;
 mod opening;
 mod provider;

@@ -5,7 +5,7 @@ use crate::provider::cl_provider;
 use protocol::provider::Opening;
 
 /// An opening under way. It is served to its end, whenever its receipt's window closes.
-pub struct cl_opening(Opening);
+pub struct cl_opening(pub(crate) Opening);
 
 /// Accepts the body of an audit request, as cl_challenge made it. The work is done by cl_opening_next.
 #[unsafe(no_mangle)]
@@ -25,7 +25,8 @@ pub unsafe extern "C" fn cl_open(
     }
 }
 
-/// Computes the next piece to send. An empty one marks the end. Call it off the engine's threads.
+/// Computes the next piece to send. An empty one marks the end. After an error, end the body too: the pieces
+/// so far tell the client the cause. Call it off the engine's threads.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_opening_next(opening: *mut cl_opening, piece: *mut cl_bytes) -> cl_status {
     // SAFETY: the caller's contract.

@@ -76,6 +76,9 @@ pub struct cl_provider_config {
     pub context: u32,
     /// Threads that compute openings. Default: a quarter of the cores.
     pub threads: u32,
+    /// Sets this ring apart from those of other providers, with which it shares the directory and its key. Default:
+    /// the directory has one ring.
+    pub ring_name: *const c_char,
 }
 
 /// What the hooks want of one matmul.
@@ -96,6 +99,7 @@ pub struct cl_matmul {
 }
 
 /// Reads the model, in one pass on all cores, and takes the directory. What cannot be verified is refused by name.
+/// Receipts that an earlier provider gave there stay open.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_provider_new(
     config: *const cl_provider_config,
@@ -104,7 +108,7 @@ pub unsafe extern "C" fn cl_provider_new(
     // SAFETY: the caller's contract.
     unsafe {
         ffi::guard_into(provider, || {
-            let given = ffi::sized(config, "config")?;
+            let given = ffi::sized(config, &[std::mem::offset_of!(cl_provider_config, ring_name)], "config")?;
             let defaults = Config::new(
                 ffi::path(given.model_path, "model_path")?.into(),
                 ffi::path(given.directory, "directory")?.into(),
@@ -121,6 +125,7 @@ pub unsafe extern "C" fn cl_provider_new(
                 deep_positions: set(given.deep_positions).unwrap_or(defaults.deep_positions),
                 context: set(given.context).unwrap_or(defaults.context),
                 threads: set(given.threads).map_or(defaults.threads, |threads| threads as usize),
+                ring_name: ffi::optional_text(given.ring_name, "ring_name")?.map(String::from),
                 ..defaults
             };
             Ok(ffi::handle(cl_provider(Provider::new(config)?)))
@@ -140,6 +145,20 @@ pub unsafe extern "C" fn cl_provider_free(provider: *mut cl_provider) {
 pub unsafe extern "C" fn cl_provider_describe(provider: *const cl_provider, text: *mut cl_bytes) -> cl_status {
     // SAFETY: the caller's contract.
     unsafe { ffi::guard_into(text, || Ok(cl_bytes::new(ffi::shared(provider, "provider")?.0.summary()))) }
+}
+
+/// Its metrics, those of its desk included, in Prometheus' text format.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_provider_metrics(provider: *const cl_provider, text: *mut cl_bytes) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe { ffi::guard_into(text, || Ok(cl_bytes::new(ffi::shared(provider, "provider")?.0.metrics()))) }
+}
+
+/// The value of `Retry-After` for a request that got CL_ERROR_BUSY.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_provider_retry_after(provider: *const cl_provider, seconds: *mut u32) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe { ffi::guard_into(seconds, || Ok(ffi::shared(provider, "provider")?.0.retry_after())) }
 }
 
 /// Looks up a weight tensor by its name in the model file. Any other name gives CL_ERROR_NOT_FOUND.

@@ -116,6 +116,13 @@ pub unsafe extern "C" fn cl_request_describe(request: *const cl_request, info: *
     }
 }
 
+/// Gives the id that the receipt will have, for the response's `x-receipt-id` header.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_request_receipt_id(request: *const cl_request, id: *mut cl_bytes) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe { ffi::guard_into(id, || Ok(cl_bytes::new(ffi::shared(request, "request")?.0.receipt_id().to_string()))) }
+}
+
 /// Reserves room in the ring, and starts to trace a sequence. If its cache still holds the first `cached_positions`
 /// of an earlier request, pass the id that cl_commit gave for that one; otherwise pass zeros. The engine keeps
 /// `*reused_positions` of them and computes all later ones.
@@ -149,7 +156,18 @@ pub unsafe extern "C" fn cl_request_fork(
     ffi::guard(|| unsafe { Ok(ffi::exclusive(request, "request")?.0.fork(sequence, &ffi::shared(from, "from")?.0)?) })
 }
 
-/// Draws the next token from the last position's logits, in place of the engine's own sampler.
+/// Before each batch of a reply: makes room for up to `wanted` more positions, without waiting. If `*granted` is 0,
+/// leave the sequence out of the batch and ask again. Without this call, cl_batch_begin waits for room. It gives
+/// CL_ERROR_BUSY only if the ring is filled by replies that all wait; ending this one lets the others go on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_request_reserve(request: *mut cl_request, wanted: u32, granted: *mut u32) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe { ffi::guard_into(granted, || Ok(ffi::exclusive(request, "request")?.0.reserve(wanted as usize)? as u32)) }
+}
+
+/// Draws the next token from the last position's logits, in place of the engine's own sampler. A batch may hold draft
+/// tokens after that position, and must then have ended. While the drawn token equals the next draft, call this again
+/// with that draft's logits. Otherwise the remaining drafts are dropped, and their positions come again.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_sample(
     request: *mut cl_request,

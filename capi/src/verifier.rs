@@ -97,7 +97,7 @@ impl From<Verdict> for cl_verdict {
 unsafe fn exchange_of(exchange: *const cl_exchange) -> ffi::Result<Exchange> {
     // SAFETY: the caller's contract.
     unsafe {
-        let given = ffi::sized(exchange, "exchange")?;
+        let given = ffi::sized(exchange, &[], "exchange")?;
         Ok(Exchange {
             route: route_of(given.route)?,
             request: ffi::slice(given.request, given.request_size, "request")?.into(),
@@ -110,7 +110,7 @@ unsafe fn exchange_of(exchange: *const cl_exchange) -> ffi::Result<Exchange> {
 unsafe fn with_policy(mut verifier: Verifier, policy: *const cl_policy) -> ffi::Result<*mut cl_verifier> {
     if !policy.is_null() {
         // SAFETY: the caller's contract.
-        let (given, defaults) = (unsafe { ffi::sized(policy, "policy") }?, Policy::default());
+        let (given, defaults) = (unsafe { ffi::sized(policy, &[], "policy") }?, Policy::default());
         // SAFETY: the caller's contract.
         if let Some(source) = unsafe { ffi::optional_text(given.chat_template, "chat_template") }? {
             verifier.pin_template(source)?;

@@ -2,11 +2,12 @@
 
 use super::page::Page;
 use super::trace::Trace;
-use super::{Provider, lock};
+use super::Provider;
+use super::sync::{Mutex, lock};
 use crate::model::Matrix;
 use crate::replay::{PAGE_POSITIONS, Stack};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use zerocopy::IntoBytes;
 
 /// What one row of a batch is.

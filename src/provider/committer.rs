@@ -27,6 +27,11 @@ impl Committer {
         let _ = self.jobs.as_ref().map(|jobs| jobs.send(Box::new(job)));
     }
 
+    /// How many jobs wait.
+    pub fn backlog(&self) -> usize {
+        self.jobs.as_ref().map_or(0, Sender::len)
+    }
+
     /// Queues a job and waits for its result.
     pub fn call<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> Result<T> {
         let (sender, result) = bounded(1);

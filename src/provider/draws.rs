@@ -1,49 +1,36 @@
 //! The draws of one reply. They are small unless the sampler truncates little, and then they fill slots of the ring,
 //! so that no request takes memory that the operator did not set aside.
 
+use super::manifest::{Block, Draws};
 use super::ring::Slot;
-use super::store::Store;
-use crate::Result;
 use crate::hash::{Digest, Domain};
 use crate::spec::Draw;
+use std::sync::Arc;
 
 #[derive(Default)]
 pub struct DrawLog {
-    /// The log's bytes: full slots, then the rest.
-    slots: Vec<Slot>,
-    rest: Vec<u8>,
-    /// Where each draw ends.
-    ends: Vec<usize>,
+    pub kept: Draws,
+    pub slots: Vec<Arc<Slot>>,
     pub digests: Vec<Digest>,
 }
 
 impl DrawLog {
-    pub fn push(&mut self, draw: &Draw, store: &Store) -> Result<()> {
+    pub fn push(&mut self, draw: &Draw) {
         let bytes = borsh::to_vec(draw).expect("a draw holds no NaN");
-        self.ends.push(self.size() + bytes.len());
+        self.kept.ends.push(self.kept.size() + bytes.len());
         self.digests.push(Domain::DATA.hash(&bytes));
-        self.rest.extend(bytes);
-        while self.rest.len() >= store.slot_bytes() {
-            let mut slot = store.wait_for_slot()?;
-            slot.bytes_mut().copy_from_slice(self.rest.drain(..store.slot_bytes()).as_slice());
-            self.slots.push(slot);
-        }
-        Ok(())
+        self.kept.rest.extend(bytes);
     }
 
-    pub fn size(&self) -> usize {
-        self.ends.last().copied().unwrap_or(0)
-    }
-
-    /// The bytes of one draw.
-    pub fn get(&self, index: usize) -> Vec<u8> {
-        let (start, end) = (index.checked_sub(1).map_or(0, |before| self.ends[before]), self.ends[index]);
-        let (mut bytes, mut offset) = (Vec::with_capacity(end - start), 0);
-        for part in self.slots.iter().map(Slot::bytes).chain([&self.rest[..]]) {
-            let within = |at: usize| at.saturating_sub(offset).min(part.len());
-            bytes.extend_from_slice(&part[within(start)..within(end)]);
-            offset += part.len();
+    /// Moves what fills whole slots out of memory. Returns whether it got as many as that takes.
+    pub fn spill(&mut self, slot_bytes: usize, take: impl Fn() -> Option<Slot>) -> bool {
+        while self.kept.rest.len() >= slot_bytes {
+            let Some(mut slot) = take() else { return false };
+            let bytes = self.kept.rest.drain(..slot_bytes);
+            slot.bytes_mut().copy_from_slice(bytes.as_slice());
+            self.kept.blocks.push(Block::new(&slot, bytes.as_slice()));
+            self.slots.push(Arc::new(slot));
         }
-        bytes
+        true
     }
 }

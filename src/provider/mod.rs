@@ -2,31 +2,49 @@
 
 mod batch;
 mod committer;
+mod desk;
 mod draws;
+mod folder;
+mod geometry;
+#[cfg(test)]
+mod interleavings;
+mod manifest;
+mod metrics;
 mod opening;
 mod order;
 mod page;
 mod ring;
+mod routes;
 mod session;
+mod shelf;
 mod signing;
 mod store;
+mod sync;
 mod trace;
 
 pub use batch::{Batch, Row};
+pub use desk::Desk;
+pub use folder::Folder;
+pub use manifest::{Block, Manifest};
 pub use opening::Opening;
+pub use routes::Answer;
 pub use session::{Prefix, Session, Step};
+pub use shelf::{Blocks, Held, Shelf};
 
 use crate::error::{refuse, require};
 use crate::model::Model;
 use crate::replay::{self, Layout, PAGE_POSITIONS, Profile};
 use crate::spec::Language;
-use crate::{Result, wire};
+use crate::{Error, Result, wire};
 use committer::Committer;
+use geometry::Geometry;
+use metrics::{Counter, Histogram, Report};
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Duration;
 use store::Store;
+use sync::{Mutex, lock};
 use trace::Trace;
 
 /// How a provider is set up.
@@ -41,6 +59,8 @@ pub struct Config {
     pub profile: Profile,
     /// Holds the ring and the signing key.
     pub directory: PathBuf,
+    /// Sets this ring apart from those of other providers, with which it shares the directory and its key.
+    pub ring_name: Option<String>,
     /// The size of the ring.
     pub ring_bytes: u64,
     /// How long a receipt can be opened.
@@ -62,11 +82,12 @@ impl Config {
             chat_template: None,
             profile: Profile::GgmlCpu,
             directory,
+            ring_name: None,
             ring_bytes: 4 << 30,
             window: Duration::from_secs(120),
             deep_positions: 1024,
             context: u32::MAX,
-            threads: std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(4)),
+            threads: desk::default_threads(),
         }
     }
 }
@@ -74,23 +95,23 @@ impl Config {
 /// One model's traces and receipts. All its methods may be called from any thread.
 pub struct Provider {
     config: Config,
-    model: Model,
+    model: Arc<Model>,
     language: Language,
     layout: Arc<Layout>,
+    geometry: Geometry,
     signing_key: ed25519_dalek::SigningKey,
     store: Store,
     committer: Committer,
     /// The traces being recorded, by the engine's sequence id.
     live: Mutex<HashMap<i32, Arc<Mutex<Trace>>>>,
-}
-
-/// A panic elsewhere must not stop the provider: a trace that it left incomplete fails its own checks.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    desk: Arc<Desk>,
+    refusals: Counter,
+    commit_lag: Histogram,
 }
 
 impl Provider {
-    /// Reads the model, and takes the directory, creating it and a signing key where needed.
+    /// Reads the model, and takes the directory, creating it and a signing key where needed. Receipts that an
+    /// earlier provider gave there stay open.
     pub fn new(mut config: Config) -> Result<Arc<Self>> {
         let least = wire::MIN_WINDOW;
         require!(config.window.as_secs() >= least, "clients reject an audit window of less than {least} seconds");
@@ -107,17 +128,84 @@ impl Provider {
         let layout = Arc::new(Layout::new(&description, config.profile));
         let mut language = Language::new(description);
         config.chat_template.iter().try_for_each(|source| language.pin_template(source))?;
-        let ring = ring::Ring::create(&config.directory, config.ring_bytes, PAGE_POSITIONS * layout.position_bytes())?;
+        config.model_path = std::path::absolute(&config.model_path).map_err(Error::io(&config.model_path))?;
+
+        let (folder, geometry) = (Folder::create(&config.directory, config.ring_name.as_deref())?, Geometry::new(&layout));
+        let store = Store::open(folder.clone(), config.ring_bytes, geometry.slot_bytes(), config.window.as_secs())?;
+        let (model, signing_key) = (Arc::new(model), signing::load_or_create(&config.directory)?);
+        let info = serde_json::json!({
+            "model": hex::encode(language.description.identity),
+            "name": config.model_name,
+            "profile": config.profile.name(),
+            "signer": hex::encode(signing_key.verifying_key()),
+            "window": config.window.as_secs(),
+            "context": config.context,
+            "deep_positions": config.deep_positions,
+        });
+        let mut desk = Desk::new(config.threads);
+        (desk.info, desk.signers, desk.models) = (Some(info), vec![signing_key.clone()], vec![model.clone()]);
+        desk.add_shelf(folder);
         Ok(Arc::new(Self {
-            signing_key: signing::load_or_create(&config.directory)?,
-            language,
-            store: Store::new(ring),
             committer: Committer::start()?,
             live: Mutex::default(),
+            desk: Arc::new(desk),
+            refusals: Counter::default(),
+            commit_lag: Histogram::default(),
+            signing_key,
+            language,
+            store,
             config,
             model,
             layout,
+            geometry,
         }))
+    }
+
+    /// What answers audits of its receipts.
+    pub fn desk(&self) -> &Arc<Desk> {
+        &self.desk
+    }
+
+    /// Accepts the body of an audit request.
+    pub fn open(&self, body: &[u8]) -> Result<Opening> {
+        self.desk.open(body)
+    }
+
+    /// How many replies wait for room in the ring.
+    fn waiting(&self) -> usize {
+        lock(&self.live).values().filter(|trace| lock(trace).is_waiting).count()
+    }
+
+    fn all_are_waiting(&self) -> bool {
+        lock(&self.live).values().all(|trace| lock(trace).is_waiting)
+    }
+
+    /// Seconds after which a request that was turned away may find room. Clients and archives can make it sooner.
+    pub fn retry_after(&self) -> u32 {
+        self.store.next_expiry().map_or(1, |until| (until + 1).saturating_sub(crate::now()).clamp(1, 120) as u32)
+    }
+
+    fn refuse(&self) -> Error {
+        self.refusals.add(1);
+        Error::Busy(format!("the trace ring is full; try again in {} s", self.retry_after()))
+    }
+
+    /// Its own and its desk's metrics, in Prometheus' text format.
+    pub fn metrics(&self) -> String {
+        let (receipts, mut is_used) = self.store.promised();
+        lock(&self.live).values().for_each(|trace| lock(trace).slots().for_each(|slot| is_used[slot.index] = true));
+        let bytes = |slots: usize| slots * self.geometry.slot_bytes();
+        let used = is_used.iter().filter(|&&is_used| is_used).count();
+
+        let mut report = Report::default();
+        report.gauge("ring_bytes", "The size of the trace ring.", bytes(is_used.len()));
+        report.gauge("ring_used_bytes", "What open receipts and replies under way hold of it.", bytes(used));
+        report.gauge("open_receipts", "Receipts that only the ring can open.", receipts);
+        report.gauge("waiting_replies", "Replies that wait for room in the ring.", self.waiting());
+        report.counter("refusals", "Requests that were turned away for want of room.", &self.refusals);
+        report.gauge("commit_backlog", "Jobs that wait for the hashing thread.", self.committer.backlog());
+        report.histogram("commit_lag", "From a reply's last token to its commitment.", &self.commit_lag);
+        report.0 + &self.desk.metrics()
     }
 
     /// The model.

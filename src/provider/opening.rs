@@ -1,14 +1,17 @@
-//! Answers a challenge, piece by piece.
+//! Answers a challenge, piece by piece. Whatever is read from a shelf is held to the commitment before it is signed.
 
-use super::store::Sealed;
-use super::{Provider, lock};
-use crate::error::require;
-use crate::hash::{Digest, Domain};
+use super::Desk;
+use super::geometry::PageDigests;
+use super::manifest::{Block, Draws, Kept};
+use super::shelf::{Held, damaged};
+use crate::hash::Digest;
 use crate::math::grid::GridInput;
 use crate::model::Model;
-use crate::replay::{Bound, Bounded, Cell, PAGE_POSITIONS, Replay, Stack, Witness};
-use crate::wire::{Challenge, FrameWriter, Part, Plan};
+use crate::replay::{Bound, Bounded, Cell, Layout, PAGE_POSITIONS, Replay, Stack, Witness};
+use crate::wire::commitment::Index;
+use crate::wire::{Challenge, Extent, FrameWriter, Part, Plan};
 use crate::{Error, Result};
+use ed25519_dalek::SigningKey;
 use std::convert::Infallible;
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,46 +23,39 @@ const PIECE_BYTES: usize = 1 << 18;
 
 /// An opening under way. It holds its trace, so it is served to its end whenever the window closes.
 pub struct Opening {
-    provider: Arc<Provider>,
+    desk: Arc<Desk>,
+    model: Arc<Model>,
+    layout: Layout,
+    signer: SigningKey,
+    held: Held,
     products: bool,
     frames: FrameWriter,
-    /// The choice that is being opened, and what is left of it.
-    trace: Arc<Sealed>,
-    draws: Range<usize>,
-    parts: std::vec::IntoIter<Part>,
+    choice: Choice,
     /// The choices after it.
-    later: std::iter::Zip<std::vec::IntoIter<Arc<Sealed>>, std::vec::IntoIter<Plan>>,
+    later: std::iter::Enumerate<std::vec::IntoIter<Plan>>,
+    start: Instant,
     over: bool,
+    /// What ended it, once the client has been told.
+    failure: Option<Error>,
 }
 
-impl Provider {
-    /// Accepts the body of an audit request.
-    pub fn open(self: &Arc<Self>, body: &[u8]) -> Result<Opening> {
-        let (challenge, token) = Challenge::from_body(body)?;
-        let committed = self.store.find_receipt(&challenge.receipt);
-        let committed = committed
-            .filter(|committed| committed.token == Domain::TOKEN.hash(&token) && Instant::now() <= committed.deadline)
-            .ok_or_else(|| Error::NotFound("no open receipt has this id and token".into()))?;
-        let plans = Plan::for_choices(&challenge, &self.layout, committed.choices.iter().map(|trace| trace.extent))?;
-        let cells = plans.iter().map(Plan::cells).sum::<u64>();
+/// The choice that is being opened, and what is left of it.
+struct Choice {
+    number: usize,
+    extent: Extent,
+    index: Index,
+    pages: Vec<PageDigests>,
+    draws: Range<usize>,
+    parts: std::vec::IntoIter<Part>,
+}
 
-        let mut budget = lock(&committed.budget);
-        if !budget.paid.contains(&challenge.digest()) {
-            require!(cells <= budget.left, "the audit opens {cells} cells, and the receipt has {} left", budget.left);
-            budget.left -= cells;
-            budget.paid.insert(challenge.digest());
-        }
-
-        Ok(Opening {
-            provider: self.clone(),
-            products: challenge.products,
-            frames: FrameWriter::new(&challenge),
-            trace: committed.choices[0].clone(),
-            draws: 0..0,
-            parts: Vec::new().into_iter(),
-            later: committed.choices.clone().into_iter().zip(plans),
-            over: false,
-        })
+impl Choice {
+    fn begin(held: &Held, (number, Plan { extent, parts }): (usize, Plan), frames: &mut FrameWriter) -> Result<Self> {
+        let Kept { index, pages, .. } = &held.manifest.contents.choices[number];
+        let pages: Vec<_> = pages.iter().enumerate().map(|(page, &block)| (block, extent.page_length(page))).collect();
+        frames.frame(index.as_flattened());
+        let (index, pages) = (Index::from_digests(index.clone(), extent), held.digests(&pages)?);
+        Ok(Self { number, extent, index, pages, draws: 0..extent.generated, parts: parts.into_iter() })
     }
 }
 
@@ -83,51 +79,96 @@ impl Witness for Opener<'_> {
     }
 }
 
-/// Sends a leaf, unless the ring no longer holds what was committed.
+/// Sends a leaf, unless the shelf no longer holds what was committed.
 fn send_leaf(frames: &mut FrameWriter, bytes: &[u8], committed: Digest) -> Result<()> {
-    if frames.frame(bytes) == committed {
-        Ok(())
-    } else {
-        Err(Error::Failed("a page of the trace ring is damaged".into()))
+    let before = frames.bytes.len();
+    if frames.frame(bytes) != committed {
+        frames.bytes.truncate(before);
+        return Err(damaged());
     }
+    Ok(())
 }
 
 impl Opening {
+    pub(super) fn new(
+        desk: Arc<Desk>,
+        (model, layout, signer): (Arc<Model>, Layout, SigningKey),
+        held: Held,
+        challenge: &Challenge,
+        plans: Vec<Plan>,
+        start: Instant,
+    ) -> Result<Self> {
+        let (mut frames, mut later) = (FrameWriter::new(challenge), plans.into_iter().enumerate());
+        let choice = Choice::begin(&held, later.next().expect("a receipt has a choice"), &mut frames)?;
+        let products = challenge.products;
+        Ok(Self { desk, model, layout, signer, held, products, frames, choice, later, start, over: false, failure: None })
+    }
+
+    fn kept(&self) -> &Kept {
+        &self.held.manifest.contents.choices[self.choice.number]
+    }
+
+    fn write_draw(&mut self, draw: usize) -> Result<()> {
+        let (Draws { blocks, rest, ends }, size) = (&self.kept().draws, self.held.manifest.contents.geometry.slot_bytes());
+        let (start, end) = (draw.checked_sub(1).map_or(0, |before| ends[before]), ends[draw]);
+        let within = |part: usize, length: usize| {
+            let [start, end] = [start, end].map(|at| at.saturating_sub(part * size).min(length));
+            start..end
+        };
+        let parts = start / size..end.div_ceil(size).min(blocks.len());
+        let wanted: Vec<_> = parts.map(|part| (blocks[part], within(part, size))).collect();
+        let mut bytes = self.held.blocks.read(&wanted)?.concat();
+        bytes.extend(&rest[within(blocks.len(), rest.len())]);
+        send_leaf(&mut self.frames, &bytes, self.choice.index.draws[draw])
+    }
+
     fn write_stream(&mut self, stream: usize, pages: usize) -> Result<()> {
-        let leaves: Vec<_> = self.trace.pages.iter().map(|page| page.digests().kv_leaves[stream]).collect();
-        for (page, &leaf) in self.trace.pages[..pages].iter().zip(&leaves) {
-            send_leaf(&mut self.frames, page.kv_leaf(stream), leaf)?;
+        let place = |(page, &block): (usize, &Block)| {
+            let rows = self.choice.extent.page_length(page);
+            (block, self.held.manifest.geometry(rows).kv(stream, 0..rows))
+        };
+        let wanted: Vec<_> = self.kept().pages[..pages].iter().enumerate().map(place).collect();
+        let leaves: Vec<_> = self.choice.pages.iter().map(|page| page.streams[stream]).collect();
+        for (bytes, &leaf) in self.held.blocks.read(&wanted)?.iter().zip(&leaves) {
+            send_leaf(&mut self.frames, bytes, leaf)?;
         }
         self.frames.frame(leaves[pages..].as_flattened());
         Ok(())
     }
 
-    fn write_cell(&mut self, segment: usize, position: usize) -> Result<()> {
-        let (Provider { model, layout, .. }, trace, frames) = (&*self.provider, &self.trace, &mut self.frames);
-        let (page, row) = (&trace.pages[position / PAGE_POSITIONS], position % PAGE_POSITIONS);
-        let producing = trace.extent.producing().contains(&position);
-        let mut leaves = page.digests().leaves[row].clone();
-        frames.frame(page.digests().positions.as_flattened());
-        frames.frame(leaves.as_flattened());
-        leaves.extend(page.digests().closings[row]);
+    fn token_at(&self, position: usize) -> u32 {
+        let (manifest, prompt) = (&self.held.manifest, &self.held.manifest.contents.prompt);
+        let reply = &manifest.signed.receipt.choices[self.choice.number].tokens;
+        prompt.get(position).copied().unwrap_or_else(|| reply[position - prompt.len()])
+    }
 
+    fn write_cell(&mut self, segment: usize, position: usize) -> Result<()> {
+        let (page, row, token) = (position / PAGE_POSITIONS, position % PAGE_POSITIONS, self.token_at(position));
+        let (model, layout, extent) = (&*self.model, &self.layout, self.choice.extent);
+        let producing = extent.producing().contains(&position);
+        let own = layout.leaves_of(segment, producing);
+        // The checkpoint that the cell reads lies right before its own leaves.
+        let leaves = own.start.saturating_sub(1)..own.end;
+        let span = layout.leaves[leaves.start].start..layout.leaves[leaves.end - 1].end;
+        let geometry = self.held.manifest.geometry(extent.page_length(page));
+        let bytes = self.held.read(self.kept().pages[page], geometry.records(row, span.clone()))?;
+        let leaf = |leaf: usize| &bytes[layout.leaves[leaf].start - span.start..][..layout.leaves[leaf].len()];
+
+        let (frames, digests) = (&mut self.frames, &self.choice.pages[page]);
+        frames.frame(digests.positions.as_flattened());
+        frames.frame(digests.leaves[row][..layout.leaves.len() - 1].as_flattened());
         let residual = if segment == 0 {
-            let (embedding, path) = model.embedding(trace.tokens[position] as usize);
+            let (embedding, path) = model.embedding(token as usize);
             frames.frame(embedding);
             frames.frame(path.as_flattened());
             Bounded::embedding(model.description(), embedding)
         } else {
-            let checkpoint = page.records(row, layout.leaves[2 * segment - 1].clone());
-            send_leaf(frames, checkpoint, leaves[2 * segment - 1])?;
-            Bounded::checkpoint(checkpoint)
+            Bounded::checkpoint(leaf(leaves.start))
         };
-        let own = layout.leaves_of(segment, producing);
-        for leaf in own.clone() {
-            send_leaf(frames, page.records(row, layout.leaves[leaf].clone()), leaves[leaf])?;
-        }
+        leaves.into_iter().try_for_each(|index| send_leaf(frames, leaf(index), digests.leaves[row][index]))?;
 
         if self.products {
-            let records = page.records(row, layout.leaves[own.start].start..layout.leaves[own.end - 1].end);
+            let records = &bytes[layout.leaves[own.start].start - span.start..];
             let cell = Cell { position, segment, producing, records, context: &[] };
             let replay = Replay { model: model.description(), layout, cell, witness: &mut Opener { model, frames } };
             let Ok(_) = replay.run(residual);
@@ -137,25 +178,21 @@ impl Opening {
 
     fn write_piece(&mut self) -> Result<()> {
         while !self.over && self.frames.bytes.len() < PIECE_BYTES {
-            if let Some(draw) = self.draws.next() {
-                send_leaf(&mut self.frames, &self.trace.draws.get(draw), self.trace.index.draws[draw])?;
+            if let Some(draw) = self.choice.draws.next() {
+                self.write_draw(draw)?;
                 continue;
             }
-            match self.parts.next() {
+            match self.choice.parts.next() {
                 Some(Part::Kv { layer, mut heads, pages }) => {
-                    heads.try_for_each(|head| {
-                        self.write_stream(layer * self.provider.layout.shape.kv_heads + head, pages)
-                    })?;
+                    heads.try_for_each(|head| self.write_stream(layer * self.layout.shape.kv_heads + head, pages))?;
                 }
-                Some(Part::Cell { segment, position }) => self.write_cell(segment, position)?,
+                // Only this needs the model's threads, so that waiting for an archive takes none of them for long.
+                Some(Part::Cell { segment, position }) => self.model.clone().install(|| self.write_cell(segment, position))?,
                 None => match self.later.next() {
-                    Some((trace, plan)) => {
-                        self.frames.frame(trace.index.digests().as_flattened());
-                        (self.draws, self.parts, self.trace) =
-                            (0..trace.extent.generated, plan.parts.into_iter(), trace);
-                    }
+                    Some(next) => self.choice = Choice::begin(&self.held, next, &mut self.frames)?,
                     None => {
-                        self.frames.sign(&self.provider.signing_key);
+                        self.frames.sign(&self.signer);
+                        self.desk.counts.openings.observe(self.start.elapsed());
                         self.over = true;
                     }
                 },
@@ -168,13 +205,17 @@ impl Opening {
 impl Iterator for Opening {
     type Item = Result<Vec<u8>>;
 
-    /// The next piece, computed on the provider's own threads. Nothing follows an error.
+    /// The next piece. An error comes after the piece that tells the client of it, and nothing follows it.
     fn next(&mut self) -> Option<Self::Item> {
         if self.over {
-            return None;
+            return self.failure.take().map(Err);
         }
-        let written = self.provider.clone().model.install(|| self.write_piece());
-        self.over |= written.is_err();
-        Some(written.map(|()| std::mem::take(&mut self.frames.bytes)))
+        if let Err(error) = self.write_piece() {
+            self.frames.fail(&error.to_string());
+            self.desk.counts.failures.add(1);
+            (self.over, self.failure) = (true, Some(error));
+        }
+        self.desk.counts.opened_bytes.add(self.frames.bytes.len() as u64);
+        Some(Ok(std::mem::take(&mut self.frames.bytes)))
     }
 }

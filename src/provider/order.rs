@@ -1,17 +1,21 @@
 //! What the choices of one request share: its job, its response, and in the end its receipt.
 
-use super::store::{Budget, Committed, Sealed};
-use super::{Provider, lock};
+use super::Provider;
+use super::manifest::Contents;
+use super::ring::Slot;
+use super::store::Entry;
+use super::sync::{Mutex, lock};
+use super::trace::Sealed;
 use crate::Result;
 use crate::error::require;
 use crate::hash::Domain;
 use crate::replay::PAGE_POSITIONS;
 use crate::spec::{self, Job, Output, Request, Route};
-use crate::wire::{Choice, ModelSpec, Plan, Receipt, ResponseWriter, Specs, Ticket, Usage};
+use crate::wire::{Choice, ModelSpec, Plan, Receipt, ReceiptId, ResponseWriter, Specs, Ticket, Usage};
 use serde_json::{Map, Value};
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
 
 /// Full audits that every receipt allows, besides its deep positions.
 const FULL_AUDITS: u64 = 16;
@@ -21,13 +25,19 @@ pub struct Order {
     pub job: Job,
     pub stream: bool,
     pub reuse_prefix: bool,
+    pub id: ReceiptId,
+    token: [u8; 32],
     state: Mutex<State>,
 }
 
 struct State {
     writer: ResponseWriter,
     claimed: BTreeSet<usize>,
-    finished: BTreeMap<usize, (Arc<Sealed>, Output)>,
+    /// For the choices that have not begun.
+    spare: Vec<Slot>,
+    /// How many have had their share.
+    forks: usize,
+    finished: BTreeMap<usize, (Sealed, Output)>,
 }
 
 impl Order {
@@ -39,9 +49,23 @@ impl Order {
         require!(length < context, "the prompt has {length} tokens, and the server's context holds {context}");
         require!(length <= ring, "the prompt has {length} tokens, and the server's trace ring holds {ring}");
 
-        let writer = ResponseWriter::new(route, request.stream, &crate::random()?[..16], &config.model_name, now);
-        let state = Mutex::new(State { writer, claimed: BTreeSet::new(), finished: BTreeMap::new() });
-        Ok(Self { provider: provider.clone(), job, stream: request.stream, reuse_prefix: request.reuse_prefix, state })
+        let token = crate::random()?;
+        let (id, Request { stream, reuse_prefix, .. }) = (ReceiptId::from_token(&token), request);
+        let writer = ResponseWriter::new(route, stream, &id.0, &config.model_name, now);
+        let state = Mutex::new(State { writer, claimed: BTreeSet::new(), spare: Vec::new(), forks: 0, finished: BTreeMap::new() });
+        Ok(Self { provider: provider.clone(), job, stream, reuse_prefix, id, token, state })
+    }
+
+    pub fn set_aside(&self, slots: Vec<Slot>) {
+        lock(&self.state).spare.extend(slots);
+    }
+
+    /// Up to `most` of the slots that were set aside, and no more than one choice's share.
+    pub fn take_share(&self, most: usize) -> Vec<Slot> {
+        let mut state = lock(&self.state);
+        state.forks += 1;
+        let share = state.spare.len() / (self.job.output.choices as usize).saturating_sub(state.forks).max(1);
+        state.spare.drain(..share.min(most)).collect()
     }
 
     pub fn claim(&self, choice: usize) -> Result<()> {
@@ -57,31 +81,31 @@ impl Order {
     /// Takes a finished choice, and returns what to send for it. The last one brings the receipt.
     pub fn finish(&self, choice: usize, sealed: Sealed, output: Output, extra: Map<String, Value>) -> Result<String> {
         let (mut state, ending) = (lock(&self.state), output.ending());
-        state.finished.insert(choice, (Arc::new(sealed), output));
+        state.finished.insert(choice, (sealed, output));
         if state.finished.len() < self.job.output.choices as usize {
             return Ok(state.writer.chunk(choice, &ending));
         }
         let (traces, outputs): (Vec<_>, Vec<_>) = std::mem::take(&mut state.finished).into_values().unzip();
-        let usage = Usage::new(self.job.prompt.len(), traces.iter().map(|trace| trace.extent.generated).sum());
+        let usage = Usage::new(self.job.prompt.len(), traces.iter().map(|trace| trace.kept.draws.ends.len()).sum());
         let ticket = self.sign(traces, &outputs)?;
         Ok(state.writer.end(&outputs, choice, usage, &ticket, extra))
     }
 
-    /// Signs the receipt, and keeps its traces for its window.
-    fn sign(&self, traces: Vec<Arc<Sealed>>, outputs: &[Output]) -> Result<Ticket> {
+    /// Signs the receipt, and writes down where its traces are before anyone can hold it.
+    fn sign(&self, traces: Vec<Sealed>, outputs: &[Output]) -> Result<Ticket> {
         let (Provider { config, layout, store, signing_key, language, .. }, job) = (&*self.provider, &self.job);
         let model = ModelSpec::new(&language.description, layout.profile);
         let specs = Specs { input: job.input.clone(), model, decode: job.decode.clone(), output: job.output.clone() };
         let choices = traces.iter().zip(outputs).map(|(trace, output)| Choice {
-            tokens: trace.tokens[job.prompt.len()..].to_vec(),
+            tokens: trace.reusable.tokens[job.prompt.len()..].to_vec(),
             output: output.digest(),
-            trace_root: trace.index.trace_root(),
-            kv_root: trace.index.kv_root(),
-            draw_bytes: trace.draws.size() as u64,
+            trace_root: trace.trace_root,
+            kv_root: trace.kv_root,
+            draw_bytes: trace.kept.draws.size() as u64,
         });
         let budget =
             FULL_AUDITS * Plan::full_cells(layout) + u64::from(config.deep_positions) * layout.segments() as u64;
-        let (issued_at, deadline) = (crate::now(), Instant::now() + config.window);
+        let issued_at = crate::now();
         let receipt = Receipt {
             nonce: job.nonce,
             specs: serde_json::to_string(&specs).expect("specs always encode"),
@@ -94,15 +118,21 @@ impl Order {
             budget: budget * traces.len() as u64,
             signer: signing_key.verifying_key().to_bytes(),
         };
-        let ((id, signed), token) = (receipt.sign(signing_key), crate::random()?);
-        let budget = Mutex::new(Budget { left: receipt.budget, paid: Default::default() });
-        store.insert(Committed {
-            receipt: id,
-            token: Domain::TOKEN.hash(&token).into(),
-            choices: traces,
-            deadline,
-            budget,
-        });
-        Ok(Ticket { receipt: signed, token })
+        let mut contents = Contents {
+            token: Domain::TOKEN.hash(&self.token),
+            receipt: receipt.sign(signing_key).1,
+            geometry: self.provider.geometry,
+            model_path: Some(config.model_path.as_os_str().as_bytes().into()),
+            prompt: job.prompt.clone(),
+            choices: Vec::new(),
+        };
+        let mut entry = Entry { id: self.id, slots: Vec::new(), traces: Vec::new() };
+        for Sealed { reusable, slots, kept, .. } in traces {
+            contents.choices.push(kept);
+            entry.slots.extend(slots);
+            entry.traces.push(reusable);
+        }
+        store.insert(entry, receipt.open_until, &contents.encode())?;
+        Ok(Ticket { receipt: contents.receipt, token: self.token })
     }
 }

@@ -1,14 +1,13 @@
 //! The memory-mapped file that holds traces: a pool of equal slots.
 
-use super::lock;
+use super::sync::{Mutex, lock};
 use crate::error::require;
 use crate::{Error, Result};
-use memmap2::{Advice, MmapRaw};
-use std::fs::{DirBuilder, File, TryLockError};
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use std::fs::{File, TryLockError};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 pub struct Ring {
     map: MmapRaw,
@@ -22,41 +21,42 @@ pub struct Ring {
 /// Sole use of one slot, which goes back to the pool when this is dropped.
 pub struct Slot {
     ring: Arc<Ring>,
-    index: usize,
+    pub index: usize,
 }
 
 impl Ring {
-    /// Makes an empty ring. Its space is allocated now, so that a full disk is an error here and not a signal later.
-    pub fn create(directory: &Path, bytes: u64, page_bytes: usize) -> Result<Arc<Self>> {
-        let slot_bytes = page_bytes.next_multiple_of(4096);
+    /// Opens a ring's file as its only writer.
+    pub fn lock(path: &Path) -> Result<File> {
+        let file = super::folder::private().open(path).map_err(Error::io(path))?;
+        match file.try_lock() {
+            Ok(()) => Ok(file),
+            Err(TryLockError::WouldBlock) => Err(Error::Failed(format!("{} is in use by another process", path.display()))),
+            Err(TryLockError::Error(error)) => Err(Error::io(path)(error)),
+        }
+    }
+
+    /// Gives the file its size, and leaves its first `kept` bytes as they are. The space is allocated now, so that a
+    /// full disk is an error here and not a signal later.
+    pub fn new(file: File, path: &Path, bytes: u64, slot_bytes: usize, kept: u64) -> Result<Arc<Self>> {
         let capacity = (bytes / slot_bytes as u64) as usize;
         require!(capacity >= 2, "the ring needs at least {} MiB for this model", (2 * slot_bytes).div_ceil(1 << 20));
 
-        DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(Error::io(directory))?;
-        let path = directory.join("ring");
-        let mut options = File::options();
-        options.read(true).write(true).create(true).truncate(false).mode(0o600).custom_flags(libc::O_NOFOLLOW);
-        let file = options.open(&path).map_err(Error::io(&path))?;
-        file.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => Error::Failed(format!("{} is in use by another process", directory.display())),
-            TryLockError::Error(error) => Error::io(&path)(error),
-        })?;
-
-        file.set_len(0).map_err(Error::io(&path))?;
+        let kept = kept.min(file.metadata().map_err(Error::io(path))?.len());
+        file.set_len(kept).map_err(Error::io(path))?;
         let length = i64::try_from(capacity * slot_bytes).unwrap_or(i64::MAX);
         // SAFETY: the descriptor is open.
         let status = unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, length) };
         if status != 0 {
-            file.set_len(0).map_err(Error::io(&path))?;
+            file.set_len(kept).map_err(Error::io(path))?;
             let cause = std::io::Error::from_raw_os_error(status);
             return Err(Error::Failed(format!("cannot allocate {} MiB for {}: {cause}", length >> 20, path.display())));
         }
-        let map = MmapRaw::map_raw(&file).map_err(Error::io(&path))?;
+        let map = MmapOptions::new().len(capacity * slot_bytes).map_raw(&file).map_err(Error::io(path))?;
         // Only advice. Huge pages make dirtying a slot ten times cheaper, and memory that is found now need not be
         // found while a request waits.
         let _ = map.advise(Advice::HugePage);
         let _ = map.advise(Advice::PopulateRead);
-        Ok(Arc::new(Self { map, _file: file, slot_bytes, capacity, free: Mutex::new((0..capacity).rev().collect()) }))
+        Ok(Arc::new(Self { map, _file: file, slot_bytes, capacity, free: Mutex::new((0..capacity).collect()) }))
     }
 
     /// Takes `count` slots, or none.
@@ -71,11 +71,6 @@ impl Slot {
     /// The start of the slot's [`Ring::slot_bytes`] bytes.
     pub fn as_ptr(&self) -> *mut u8 {
         self.ring.map.as_mut_ptr().wrapping_add(self.index * self.ring.slot_bytes)
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the slot lies in the map, and whoever writes through `as_ptr` does not hand out `self`.
-        unsafe { std::slice::from_raw_parts(self.as_ptr(), self.ring.slot_bytes) }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {

@@ -1,18 +1,19 @@
 //! One choice of a request with a nonce, from its prompt to its sealed trace.
 
-use super::draws::DrawLog;
 use super::order::Order;
 use super::page::Page;
 use super::ring::Slot;
-use super::trace::Trace;
-use super::{Provider, lock};
+use super::trace::{RING_IS_FILLED, Trace};
+use super::Provider;
+use super::sync::{Mutex, lock};
 use crate::error::require;
 use crate::replay::PAGE_POSITIONS;
-use crate::spec::{Job, Output, Reply, Request, Route, Sampler, TokenLogprobs};
-use crate::wire::Extent;
+use crate::spec::{Draw, Job, Output, Reply, Request, Route, Sampler, TokenLogprobs};
+use crate::wire::ReceiptId;
 use crate::{Error, Result};
 use serde_json::{Map, Value};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::time::Instant;
 
 /// Reply tokens that get their room before a request is let in. A longer reply takes more as it grows.
 const RESERVED_REPLY: usize = 256;
@@ -46,7 +47,6 @@ pub struct Session {
     output: Output,
     trace: Arc<Mutex<Trace>>,
     sequence: Option<i32>,
-    draws: DrawLog,
     logits: Vec<f32>,
 }
 
@@ -73,7 +73,6 @@ impl Session {
             output: Output::default(),
             trace: Arc::new(Mutex::new(Trace::new(job.prompt.clone()))),
             sequence: None,
-            draws: DrawLog::default(),
             logits: Vec::new(),
             order,
             choice,
@@ -90,6 +89,11 @@ impl Session {
         &self.order.job
     }
 
+    /// The id that the receipt will have.
+    pub fn receipt_id(&self) -> ReceiptId {
+        self.order.id
+    }
+
     /// Whether the response is streamed.
     pub fn is_streamed(&self) -> bool {
         self.order.stream
@@ -100,19 +104,29 @@ impl Session {
         self.order.reuse_prefix
     }
 
-    /// Takes the slots that this choice needs when it shares its first `shared` positions.
-    fn reserve(&self, shared: usize) -> Result<Vec<Slot>> {
+    /// The slots that a choice gets before it begins, if it shares its first `shared` positions.
+    fn slots_needed(&self, shared: usize) -> usize {
         let (job, Provider { store, config, .. }) = (self.job(), &*self.order.provider);
         let positions = job.prompt.len() + RESERVED_REPLY.min(job.output.max_tokens as usize) - 1;
-        let pages = positions.min(config.context as usize).div_ceil(PAGE_POSITIONS).min(store.capacity());
-        store.try_take(pages - shared / PAGE_POSITIONS).map_err(|wait| {
-            Error::Busy(format!("the trace ring is full; try again in {} s", wait.map_or(1, |wait| wait.as_secs() + 1)))
-        })
+        positions.min(config.context as usize).div_ceil(PAGE_POSITIONS).min(store.capacity()) - shared / PAGE_POSITIONS
     }
 
-    fn begin(&mut self, sequence: i32, pages: &[Arc<Page>], shared: usize) -> Result<usize> {
+    /// Lets a choice in, unless replies under way are waiting for room themselves. The first choice also takes slots
+    /// for the others, so that a request is never turned away once it has begun.
+    fn admit(&self, shared: usize) -> Option<Vec<Slot>> {
+        let (provider, own) = (&self.order.provider, self.slots_needed(shared));
+        let prompt = self.job().prompt.len();
+        let others = if self.choice == 0 { self.job().output.choices as usize - 1 } else { 0 };
+        let room = provider.store.capacity().saturating_sub(own + shared / PAGE_POSITIONS);
+        let spare = others * self.slots_needed(prompt).min(room / others.max(1));
+        let mut slots = (provider.waiting() == 0).then(|| provider.store.take(own + spare))??;
+        self.order.set_aside(slots.split_off(own));
+        Some(slots)
+    }
+
+    fn begin(&mut self, sequence: i32, reserve: Vec<Slot>, pages: &[Arc<Page>], shared: usize) -> Result<usize> {
         require!(self.sequence.is_none(), "the request has already started");
-        let (reserve, provider) = (self.reserve(shared)?, &self.order.provider);
+        let provider = &self.order.provider;
         let mut live = lock(&provider.live);
         require!(!live.contains_key(&sequence), "sequence {sequence} is in use by another request");
         lock(&self.trace).begin(provider, reserve, pages, shared, shared == self.job().prompt.len());
@@ -127,14 +141,14 @@ impl Session {
         if let Some(earlier) = self.order.provider.store.find_trace(prefix.trace) {
             let prompt = &self.job().prompt;
             let common = earlier.tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count();
-            let shared = common.min(prefix.positions).min(earlier.extent.positions()).min(prompt.len() - 1);
-            match self.begin(sequence, &earlier.pages, shared) {
-                // The earlier trace may be all that is in the way, and holding it keeps its pages.
-                Err(Error::Busy(_)) => {}
-                begun => return begun,
+            let shared = common.min(prefix.positions).min(earlier.tokens.len() - 1).min(prompt.len() - 1);
+            // Otherwise the earlier trace may be all that is in the way, since holding it keeps its pages.
+            if let Some(reserve) = self.admit(shared) {
+                return self.begin(sequence, reserve, &earlier.pages, shared);
             }
         }
-        self.begin(sequence, &[], 0)
+        let reserve = self.admit(0).ok_or_else(|| self.order.provider.refuse())?;
+        self.begin(sequence, reserve, &[], 0)
     }
 
     /// Starts a sequence that is a copy of another choice's, whose prompt has been evaluated and not yet sampled from.
@@ -148,22 +162,49 @@ impl Session {
             trace.check_ready(true)?;
             trace.pages.clone()
         };
-        self.begin(sequence, &pages, self.job().prompt.len()).map(drop)
+        let (prompt, provider) = (self.job().prompt.len(), &self.order.provider);
+        let mut reserve = self.order.take_share(self.slots_needed(prompt));
+        if reserve.is_empty() && !prompt.is_multiple_of(PAGE_POSITIONS) {
+            reserve = provider.store.take(1).ok_or_else(|| provider.refuse())?;
+        }
+        self.begin(sequence, reserve, &pages, prompt).map(drop)
     }
 
-    /// Draws the next token from the logits of the last position, whose batch need not have ended.
+    /// Makes room for up to `wanted` more positions without waiting, and returns how many have it. With none, the
+    /// engine leaves the sequence out of its next batch and asks again. It fails only if no room can ever come.
+    pub fn reserve(&mut self, wanted: usize) -> Result<usize> {
+        require!(self.sequence.is_some() && wanted > 0, "room is reserved for a request that has started, and for one position at least");
+        let provider = &*self.order.provider;
+        let attempt = || {
+            let mut trace = lock(&self.trace);
+            let room = trace.make_room(provider, wanted);
+            trace.is_waiting = room == 0;
+            room
+        };
+        match attempt() {
+            0 if provider.store.next_expiry().is_none() && provider.all_are_waiting() => {
+                // The committer may be all that still holds the pages of a request that is over.
+                provider.committer.call(|| ())?;
+                Some(attempt()).filter(|&room| room > 0).ok_or_else(|| Error::Busy(RING_IS_FILLED.into()))
+            }
+            room => Ok(room),
+        }
+    }
+
+    /// Draws the next token from the logits of the last position, whose batch need not have ended unless it holds
+    /// drafts. If the token is the next draft, the logits of that draft's position are next.
     pub fn sample(&mut self, logits: &[f32]) -> Result<Step> {
         let (tokens, trace) = (self.order.provider.layout.shape.tokens, self.trace.clone());
         require!(logits.len() == tokens, "got {} logits for a vocabulary of {tokens}", logits.len());
         require!(self.reply.finish().is_none(), "the reply is over");
         let mut trace = lock(&trace);
         trace.check_ready(false)?;
-        let token = self.draw(logits).inspect_err(|error| trace.fail(error))?;
-        trace.tokens.push(token);
+        let (draw, token) = self.draw(logits).inspect_err(|error| trace.fail(error))?;
 
         let language = &self.order.provider.language;
         self.reply.push(token, language);
         let done = self.reply.finish().is_some();
+        trace.push(&self.order.provider, &draw, token, done);
         let mut added = if self.order.stream || done { self.reply.take() } else { Output::default() };
         added.logprobs.extend(
             self.job()
@@ -178,23 +219,24 @@ impl Session {
         Ok(Step { token, done, chunk })
     }
 
-    fn draw(&mut self, logits: &[f32]) -> Result<u32> {
+    fn draw(&mut self, logits: &[f32]) -> Result<(Draw, u32)> {
         logits.clone_into(&mut self.logits);
         let step = self.sampler.step()?;
         let draw = step.record(&mut self.logits)?;
         let token = step.pick(&draw);
-        self.draws.push(&draw, &self.order.provider.store)?;
-        self.sampler.advance(token).map(|()| token)
+        self.sampler.advance(token).map(|()| (draw, token))
     }
 
     /// Seals the trace of a finished reply. Returns the trace's id for [`Prefix`], and more bytes to send. For the last
     /// choice to end, those complete the response, with the receipt and with `extra` among the top-level fields.
     pub fn commit(&mut self, extra: Map<String, Value>) -> Result<(u64, String)> {
         require!(self.reply.finish().is_some(), "the reply is not over");
-        require!(!self.draws.digests.is_empty(), "the request is already committed");
-        let extent = Extent { prompt: self.job().prompt.len(), generated: self.draws.digests.len() };
-        let sealed = lock(&self.trace).seal(&self.order.provider, extent, std::mem::take(&mut self.draws))?;
-        Ok((sealed.id, self.order.finish(self.choice, sealed, std::mem::take(&mut self.output), extra)?))
+        require!(self.output.finish_reason.is_some(), "the request is already committed");
+        let (provider, output, start) = (&self.order.provider, std::mem::take(&mut self.output), Instant::now());
+        let sealed = lock(&self.trace).seal(provider)?;
+        let committed = (sealed.reusable.id, self.order.finish(self.choice, sealed, output, extra)?);
+        provider.commit_lag.observe(start.elapsed());
+        Ok(committed)
     }
 }
 

@@ -1,30 +1,42 @@
 //! A trace while it is being recorded.
 
 use super::Provider;
+use super::draws::DrawLog;
+use super::manifest::Kept;
 use super::page::Page;
 use super::ring::Slot;
-use super::store::Sealed;
+use super::store::Reusable;
+use crate::hash::Digest;
 use crate::replay::PAGE_POSITIONS;
-use crate::wire::Extent;
+use crate::spec::Draw;
 use crate::wire::commitment::Index;
 use crate::{Error, Result};
-use std::ops::Range;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// The committer is woken for no less than this. On a machine whose every core runs the engine, waking it for each
 /// token of a small model costs more than the hashing does; much more would delay the receipt.
 const HASH_BYTES: usize = 1 << 18;
 
+pub const RING_IS_FILLED: &str = "the replies under way have filled the trace ring";
+
 #[derive(Default)]
 pub struct Trace {
     /// The prompt, and the reply so far.
-    pub tokens: Vec<u32>,
+    tokens: Vec<u32>,
+    /// What the engine has put at the positions after those, before they were drawn.
+    drafts: VecDeque<u32>,
     pub pages: Vec<Arc<Page>>,
-    /// Set aside for pages to come.
+    draws: DrawLog,
+    /// Set aside for pages and draws to come.
     reserve: Vec<Slot>,
-    /// Positions that are recorded whole.
+    /// Whether it found no room for its next position.
+    pub is_waiting: bool,
+    /// Positions that are recorded whole, and whose tokens stand.
     finished: usize,
-    /// Positions that are finished or in a batch under way.
+    /// For each later position whose batch has ended, whether it has a closing leaf.
+    recorded: Vec<bool>,
+    /// Positions that have been in a batch, or are in one.
     claimed: usize,
     /// The length of the prompt. From its last position on, each needs its closing leaf.
     prompt: usize,
@@ -32,6 +44,16 @@ pub struct Trace {
     unhashed: Vec<bool>,
     /// Sticks, so that a trace with a gap can never yield a receipt.
     broken: Option<String>,
+}
+
+/// The trace of one choice, complete.
+pub struct Sealed {
+    pub reusable: Arc<Reusable>,
+    /// Its pages' and its draws'.
+    pub slots: Vec<Arc<Slot>>,
+    pub kept: Kept,
+    pub trace_root: Digest,
+    pub kv_root: Digest,
 }
 
 impl Trace {
@@ -57,38 +79,88 @@ impl Trace {
         self.broken.get_or_insert_with(|| cause.to_string());
     }
 
-    /// Hands the next position to a batch, and returns its page.
+    /// Takes slots for the draws so far and for up to `wanted` more positions. Returns how many of those have room.
+    pub fn make_room(&mut self, provider: &Provider, wanted: usize) -> usize {
+        let take = || provider.store.take(1)?.pop();
+        if !self.draws.spill(provider.geometry.slot_bytes(), take) {
+            return 0;
+        }
+        let pages = (self.claimed + wanted).div_ceil(PAGE_POSITIONS).saturating_sub(self.pages.len());
+        self.reserve.extend(std::iter::from_fn(take).take(pages.saturating_sub(self.reserve.len())));
+        wanted.min((self.pages.len() + self.reserve.len()) * PAGE_POSITIONS - self.claimed)
+    }
+
+    /// The slots that it holds.
+    pub fn slots(&self) -> impl Iterator<Item = &Slot> {
+        self.pages.iter().map(|page| &page.slot).chain(&self.draws.slots).map(Arc::as_ref).chain(&self.reserve)
+    }
+
+    /// Hands the next position to a batch, and returns its page. It waits for room that the engine did not reserve.
     pub fn claim(&mut self, provider: &Provider, position: usize, token: u32) -> Option<Arc<Page>> {
         if position != self.claimed {
             self.fail(format!("the engine computed position {position} where {} was next", self.claimed));
-        } else if self.tokens.get(position) != Some(&token) {
+        } else if self.tokens.get(position).is_some_and(|&own| own != token) {
             self.fail(format!("the engine put another token at position {position} than the request has there"));
-        } else if self.broken.is_none() && position == self.pages.len() * PAGE_POSITIONS {
-            match self.reserve.pop().map_or_else(|| provider.store.wait_for_slot(), Ok) {
-                Ok(slot) => self.pages.push(Arc::new(Page::new(slot, &provider.layout, position))),
-                Err(error) => self.fail(error),
+        }
+        while self.broken.is_none() && self.make_room(provider, 1) == 0 {
+            match provider.store.next_expiry() {
+                Some(_) => std::thread::sleep(std::time::Duration::from_millis(10)),
+                None => self.fail(RING_IS_FILLED),
             }
         }
+        if self.broken.is_some() {
+            return None;
+        }
+        if position == self.pages.len() * PAGE_POSITIONS {
+            let slot = self.reserve.pop().expect("there is room");
+            self.pages.push(Arc::new(Page::new(slot, provider.geometry, position)));
+        }
+        self.drafts.extend((position >= self.tokens.len()).then_some(token));
         self.claimed += 1;
-        self.broken.is_none().then(|| self.pages[position / PAGE_POSITIONS].clone())
+        Some(self.pages[position / PAGE_POSITIONS].clone())
     }
 
-    /// Declares the next positions recorded, and has them hashed. `closed` says of each whether it has a closing leaf.
-    pub fn finish(&mut self, provider: &Provider, start: usize, mut closed: &[bool]) {
-        if start != self.finished {
+    /// Declares the next positions recorded. `closed` says of each whether it has a closing leaf.
+    pub fn finish(&mut self, provider: &Provider, start: usize, closed: &[bool]) {
+        if start != self.finished + self.recorded.len() {
             self.fail("the engine ended its batches out of order");
-        } else if closed.iter().skip((self.prompt - 1).saturating_sub(start)).any(|closed| !closed) {
+        } else if closed.iter().skip(self.prompt.saturating_sub(start + 1)).any(|closed| !closed) {
             self.fail("the engine has not reported a producing position's logits");
         }
-        while self.broken.is_none() && !closed.is_empty() {
-            let (index, row) = (self.finished / PAGE_POSITIONS, self.finished % PAGE_POSITIONS);
-            let own;
-            (own, closed) = closed.split_at(closed.len().min(PAGE_POSITIONS - row));
-            self.finished += own.len();
+        self.recorded.extend(closed);
+        self.settle(provider);
+    }
 
-            self.pages[index].finish(row + own.len());
-            self.unhashed.extend(own);
-            if row + own.len() == PAGE_POSITIONS || self.unhashed.len() * provider.layout.row_bytes() >= HASH_BYTES {
+    /// Adds a token that was drawn. A draft stands if it is that token and the reply goes on. Otherwise all are dropped.
+    pub fn push(&mut self, provider: &Provider, draw: &Draw, token: u32, is_last: bool) {
+        self.draws.push(draw);
+        if !is_last && self.drafts.front() == Some(&token) {
+            self.drafts.pop_front();
+        } else if !self.drafts.is_empty() {
+            // Their rows are about to be written again.
+            if self.finished + self.recorded.len() != self.claimed {
+                self.fail("a batch with rejected drafts has not ended");
+            }
+            self.claimed = self.tokens.len();
+            self.recorded.clear();
+            self.drafts.clear();
+        }
+        self.tokens.push(token);
+        self.settle(provider);
+    }
+
+    /// Finishes the recorded positions that are no drafts, and has them hashed.
+    fn settle(&mut self, provider: &Provider) {
+        while self.broken.is_none() {
+            let (index, row) = (self.finished / PAGE_POSITIONS, self.finished % PAGE_POSITIONS);
+            let count = self.recorded.len().min(self.tokens.len() - self.finished).min(PAGE_POSITIONS - row);
+            if count == 0 {
+                break;
+            }
+            self.finished += count;
+            self.pages[index].finish(row + count);
+            self.unhashed.extend(self.recorded.drain(..count));
+            if row + count == PAGE_POSITIONS || self.unhashed.len() * provider.layout.row_bytes() >= HASH_BYTES {
                 self.hash(provider);
             }
         }
@@ -99,21 +171,21 @@ impl Trace {
         let (rows, is_full) = (std::mem::take(&mut self.unhashed), self.finished.is_multiple_of(PAGE_POSITIONS));
         let (page, before) =
             self.pages[..self.finished.div_ceil(PAGE_POSITIONS)].split_last().expect("a finished row has a page");
-        let (page, previous) = (page.clone(), before.last().cloned());
+        let (page, previous, layout) = (page.clone(), before.last().cloned(), provider.layout.clone());
         provider.committer.run(move || {
-            page.hash_rows(&rows);
+            page.hash_rows(&layout, &rows);
             if is_full {
                 page.seal(previous.as_deref());
             }
         });
     }
 
-    /// Checks that the position which gives the next token has been in a batch. Unless `ended`, that may be under way.
-    pub fn check_ready(&self, ended: bool) -> Result<()> {
-        let gap = match (self.claimed == self.tokens.len(), !ended || self.finished == self.claimed) {
-            (false, _) => Some("the engine has not computed the last position"),
-            (true, false) => Some("a batch has not ended"),
-            (true, true) => None,
+    /// Checks that the engine has put this many of the tokens in a batch. Unless `ended`, that may be under way.
+    fn check(&self, tokens: usize, ended: bool) -> Result<()> {
+        let gap = match self.claimed - self.drafts.len() {
+            claimed if claimed < tokens => Some("the engine has not computed the last position"),
+            claimed if claimed > tokens => Some("the engine went on after the reply ended"),
+            _ => (ended && self.finished != tokens).then_some("a batch has not ended"),
         };
         match self.broken.as_deref().or(gap) {
             Some(cause) => Err(Error::Failed(format!("no receipt can be given: {cause}"))),
@@ -121,35 +193,38 @@ impl Trace {
         }
     }
 
+    /// Checks that the position which gives the next token has been in a batch. Unless `ended`, that may be under way.
+    pub fn check_ready(&self, ended: bool) -> Result<()> {
+        self.check(self.tokens.len(), ended)
+    }
+
     /// Ends a trace whose every token was drawn after [`Self::check_ready`].
-    pub fn seal(&mut self, provider: &Provider, extent: Extent, draws: super::draws::DrawLog) -> Result<Sealed> {
+    pub fn seal(&mut self, provider: &Provider) -> Result<Sealed> {
         // Whatever the engine does with the sequence from here on, the trace no longer changes.
-        let Self { tokens, pages, finished, claimed, unhashed, broken, .. } =
-            std::mem::replace(self, Self { broken: Some("the request is over".into()), ..Self::default() });
-        let overrun = (claimed != extent.positions()).then_some("the engine went on after the reply ended");
-        if let Some(cause) = broken.as_deref().or(overrun).or((finished != claimed).then_some("a batch has not ended"))
-        {
-            return Err(Error::Failed(format!("no receipt can be given: {cause}")));
-        }
-        let id = provider.store.new_id();
+        let trace = std::mem::replace(self, Self { broken: Some("the request is over".into()), ..Self::default() });
+        trace.check(trace.tokens.len().saturating_sub(1), true)?;
+        let Self { tokens, mut pages, draws, finished, prompt, unhashed, .. } = trace;
+        pages.truncate(finished.div_ceil(PAGE_POSITIONS));
+        let (id, layout) = (provider.store.new_trace_id(), provider.layout.clone());
         provider.committer.call(move || {
             let (last, before) = pages.split_last().expect("a trace has a position");
-            if !finished.is_multiple_of(PAGE_POSITIONS) {
-                last.hash_rows(&unhashed);
-                last.seal(before.last().map(Arc::as_ref));
-            }
+            last.hash_rows(&layout, &unhashed);
+            last.seal(before.last().map(Arc::as_ref));
+            let closing = |position: usize| pages[position / PAGE_POSITIONS].sealed().closings[position % PAGE_POSITIONS];
             let index = Index {
-                pages: pages.iter().map(|page| page.digests().page).collect(),
-                closings: closings(&pages, extent.producing()),
-                draws: draws.digests.clone(),
-                streams: last.digests().kv_links.clone(),
+                pages: pages.iter().map(|page| page.sealed().digest).collect(),
+                closings: (prompt - 1..finished).map(|at| closing(at).expect("checked as each batch ended")).collect(),
+                draws: draws.digests,
+                streams: last.sealed().kv_links.clone(),
             };
-            Sealed { id, tokens, extent, pages, draws, index }
+            let blocks = pages.iter().map(|page| page.sealed().block).collect();
+            Sealed {
+                slots: pages.iter().map(|page| page.slot.clone()).chain(draws.slots).collect(),
+                kept: Kept { index: index.digests(), pages: blocks, draws: draws.kept },
+                trace_root: index.trace_root(),
+                kv_root: index.kv_root(),
+                reusable: Arc::new(Reusable { id, tokens, pages }),
+            }
         })
     }
-}
-
-fn closings(pages: &[Arc<Page>], positions: Range<usize>) -> Vec<crate::hash::Digest> {
-    let closing = |position: usize| pages[position / PAGE_POSITIONS].digests().closings[position % PAGE_POSITIONS];
-    positions.map(|position| closing(position).expect("checked as each batch ended")).collect()
 }

@@ -51,7 +51,7 @@ pub struct Request {
 
 /// Fields that llama-server acts on and that cannot be replayed, each with the number that switches it off.
 /// Null, false and anything empty switch it off too.
-const REFUSED: [(&str, Option<f64>); 26] = [
+const REFUSED: [(&str, Option<f64>); 28] = [
     ("best_of", Some(1.0)),
     ("top_n_sigma", Some(-1.0)),
     ("mirostat", Some(0.0)),
@@ -66,6 +66,8 @@ const REFUSED: [(&str, Option<f64>); 26] = [
     ("suffix", None),
     ("lora", None),
     ("n_cache_reuse", Some(0.0)),
+    ("n_keep", Some(0.0)),
+    ("n_discard", Some(0.0)),
     ("n_indent", Some(0.0)),
     ("t_max_predict_ms", Some(-1.0)),
     ("backend_sampling", None),

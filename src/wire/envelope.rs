@@ -17,6 +17,7 @@ pub enum Kind {
     Receipt,
     Challenge,
     Bundle,
+    Manifest,
 }
 
 impl Kind {
@@ -27,6 +28,7 @@ impl Kind {
             Self::Receipt => b"CLLMRCPT",
             Self::Challenge => b"CLLMCHAL",
             Self::Bundle => b"CLLMBNDL",
+            Self::Manifest => b"CLLMMNFT",
         }
     }
 
@@ -38,6 +40,7 @@ impl Kind {
             Self::Receipt => "receipt",
             Self::Challenge => "challenge",
             Self::Bundle => "bundle",
+            Self::Manifest => "manifest",
         }
     }
 
@@ -47,13 +50,13 @@ impl Kind {
             Self::Key => 512 << 20,
             Self::Receipt => 64 << 20,
             Self::SigningKey | Self::Challenge => 4096,
-            Self::Bundle => usize::MAX,
+            Self::Bundle | Self::Manifest => usize::MAX,
         }
     }
 
     /// The format that some bytes start as.
     pub fn of(bytes: &[u8]) -> Option<Self> {
-        [Self::Key, Self::SigningKey, Self::Receipt, Self::Challenge, Self::Bundle]
+        [Self::Key, Self::SigningKey, Self::Receipt, Self::Challenge, Self::Bundle, Self::Manifest]
             .into_iter()
             .find(|kind| bytes.starts_with(kind.magic()))
     }

@@ -11,6 +11,9 @@ use std::io::Read;
 /// In place of a length: no more frames follow.
 const END: u32 = u32::MAX;
 
+/// In place of a length: the provider cannot go on, and the rest of the body says why.
+const FAILED: u32 = END - 1;
+
 fn transcript(challenge: &Challenge) -> blake3::Hasher {
     let mut hasher = Domain::OPENING.hasher();
     hasher.update(&challenge.digest());
@@ -37,6 +40,11 @@ impl FrameWriter {
         self.bytes.extend_from_slice(content);
         self.transcript.update(&digest);
         digest
+    }
+
+    /// Gives up on the opening, with a reason for the client to show.
+    pub fn fail(&mut self, cause: &str) {
+        self.bytes.extend(FAILED.to_le_bytes().iter().chain(cause.as_bytes()));
     }
 
     /// Ends the opening.
@@ -83,6 +91,11 @@ impl<R: Read> FrameReader<R> {
         let mut bytes = self.pending.unwrap_or(0).to_le_bytes();
         if self.pending.is_none() {
             self.fill(&mut bytes)?;
+        }
+        if u32::from_le_bytes(bytes) == FAILED {
+            let mut cause = Vec::new();
+            (&mut self.source).take(200).read_to_end(&mut cause).ok();
+            return Err(FrameError::Missing(format!("it reports {:?}", String::from_utf8_lossy(&cause))));
         }
         Ok(*self.pending.insert(u32::from_le_bytes(bytes)) as usize)
     }

@@ -32,6 +32,13 @@ pub struct Ticket {
     pub token: [u8; 32],
 }
 
+impl Ticket {
+    /// The JSON body that tells the provider that the receipt will not be audited.
+    pub fn release_body(&self) -> Vec<u8> {
+        json!({"token": hex::encode(self.token)}).to_string().into()
+    }
+}
+
 /// A choice, or with `key` "delta" a chunk of one.
 fn choice(route: Route, key: &str, index: usize, output: &Output, with_role: bool) -> Value {
     let logprobs = (!output.logprobs.is_empty()).then(|| json!({"content": output.logprobs}));
