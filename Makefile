@@ -16,6 +16,9 @@ ENGINE := $(CACHE)/engine-$(firstword $(shell echo '$(SOURCE)' | cksum))
 MODELS := $(CACHE)/models-$(call digest,scripts/convert_smollm2.py)
 SYNTHETIC := $(CACHE)/synthetic-$(call digest,scripts/synthetic.py)
 TOOLKIT := $(CACHE)/cuda-12.9
+TOOLS := $(CACHE)/tools-$(call digest,tests/tools.txt)
+SDKS := $(CACHE)/sdks-$(call digest,tests/sdks/requirements.txt tests/sdks/package.json)
+PREFIX ?= /usr/local
 CUDACXX ?= $(TOOLKIT)/bin/nvcc
 
 export PATH := $(VENV)/bin:$(PATH)
@@ -24,10 +27,10 @@ export LLAMA_CPP_DIR
 SMOLLM2 := $(foreach type,f16 q8_0 q4_k_m,build/models/smollm2-135m-$(type).gguf)
 PURE := q8_0 q6_k q5_k q5_0 q4_k q4_0
 GPU_MODELS := $(foreach name,mixed mixed-quantised wide-q8_0 wide-q4_k_m small-f16 $(PURE:%=pure-%),build/synthetic/$(name).gguf)
-TEST_MODELS := $(GPU_MODELS) $(foreach name,adapter projector wide-f16 tiny-q8_0 tiny-q4_k_m,build/synthetic/$(name).gguf) build/models/smollm2-135m-q4_0.gguf
+TEST_MODELS := $(GPU_MODELS) $(foreach name,adapter projector wide-f16 blank-q8_0 tiny-q8_0 tiny-q4_k_m,build/synthetic/$(name).gguf) build/models/smollm2-135m-q4_0.gguf
 SOAK_MODELS := $(foreach type,f16 q8_0 q4_k_m,build/synthetic/70b-$(type).gguf)
 
-.PHONY: all rust engine test-engine stock-engine test-setup test demo soak mutants fuzz cuda-check gpu-kit gpu-models gpu-test bench lint header clean
+.PHONY: all rust install install-verify-only test-tools test-upstream test-packages engine test-engine stock-engine test-setup test demo soak mutants fuzz cuda-check gpu-kit gpu-models gpu-test bench lint header clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 .SECONDARY:
@@ -38,6 +41,15 @@ rust:
 	cargo build --release --locked
 	@mkdir -p build/bin
 	@cmp -s $(CARGO_TARGET_DIR)/release/commitllm build/bin/commitllm || install $(CARGO_TARGET_DIR)/release/commitllm build/bin
+
+install: rust
+	packaging/install.sh $(CARGO_TARGET_DIR)/release/libcommitllm.a '$(PREFIX)'
+	install -D -t '$(DESTDIR)$(PREFIX)/bin' build/bin/commitllm
+
+# Without the provider, and built for size.
+install-verify-only:
+	cargo build --profile small --locked -p commitllm-capi --no-default-features
+	packaging/install.sh $(CARGO_TARGET_DIR)/small/libcommitllm.a '$(PREFIX)'
 
 engine: rust | $(VENV)/ready $(SOURCE)/CMakeLists.txt
 	@scripts/engine.sh patched $(SOURCE) $(ENGINE)/patched build/bin llama-server llama-quantize
@@ -52,14 +64,29 @@ demo: all test-engine
 stock-engine: | $(VENV)/ready $(SOURCE)/CMakeLists.txt
 	@scripts/engine.sh stock $(SOURCE) $(ENGINE)/stock build/stock-bin llama-server
 
-test-setup: all test-engine stock-engine $(TEST_MODELS)
+test-tools: $(TOOLS)/ready $(SDKS)/ready $(CACHE)/swift/usr/bin/swift | $(VENV)/ready
+	@mkdir -p build
+	@ln -sfn $(TOOLS) build/tools && ln -sfn $(SDKS) build/sdks && ln -sfn $(CACHE)/swift build/swift && ln -sfn $(VENV) build/venv
+
+test-setup: all test-engine stock-engine test-tools $(TEST_MODELS)
+	@$(MAKE) -s install PREFIX='$(CURDIR)/build/prefix' >/dev/null
 
 test: test-setup
 	cargo test --release --locked --no-fail-fast
 
+# llama.cpp's own server tests.
+test-upstream: test-setup
+	$(VENV)/bin/python -m venv $(CACHE)/upstream
+	$(CACHE)/upstream/bin/pip install -q -r $(SOURCE)/tools/server/tests/requirements.txt pytest-timeout
+	PATH=$(CACHE)/upstream/bin:$$PATH tests/upstream/run.sh
+
+# Each of these builds the library or an engine again, which is too slow for every run.
+test-packages: test-setup
+	tests/packages/run.sh $(CACHE) $(STEPS)
+
 soak: test-setup $(SOAK_MODELS)
 	rm -f build/figures.jsonl
-	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture cheats:: splices:: soak:: detection:: tolerance:: cuda::trained
+	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture crowd:: cheats:: splices:: soak:: detection:: tolerance:: cuda::trained
 	EVERY_BYTE=1 cargo test --release --locked --test every_byte
 	$(VENV)/bin/python scripts/plot.py build/figures.jsonl docs/bounds.svg
 
@@ -82,22 +109,28 @@ gpu-models: $(GPU_MODELS) build/synthetic/8b-q4_k_m.gguf
 gpu-test:
 	scripts/gpu.sh $(STEPS)
 
-bench: all test-engine stock-engine build/synthetic/8b-q4_k_m.gguf
-	cargo bench --locked --bench text --bench end_to_end
+bench: test-setup build/synthetic/8b-q4_k_m.gguf build/synthetic/1b-whole.gguf
+	cargo bench --locked
 
-lint: test-engine
+lint: test-engine test-tools
 	cargo fmt --all --check
 	cargo clippy --release --locked --workspace --all-targets --features commitllm-fuzz/libfuzzer-sys -- -D warnings
 	$(VENV)/bin/pip install -q -r .ci/requirements.txt
-	$(VENV)/bin/ruff check scripts
-	$(VENV)/bin/ruff format --check scripts
+	$(VENV)/bin/ruff check scripts tests
+	$(VENV)/bin/ruff format --check scripts tests
 	$(VENV)/bin/mypy --strict scripts
-	$(VENV)/bin/shellcheck .ci/run fuzz/run scripts/*.sh tests/*.sh
+	$(VENV)/bin/shellcheck .ci/run fuzz/run scripts/*.sh tests/*.sh tests/*/*.sh packaging/*.sh ffi-bindings/*/*.sh
+	$(MAKE) -s install PREFIX='$(CURDIR)/build/prefix' >/dev/null
+	test -z "$$(build/tools/bin/gofmt -l ffi-bindings/go)"
+	cd ffi-bindings/go && CC=cc CGO_ENABLED=1 PKG_CONFIG_PATH='$(CURDIR)/build/prefix/lib/pkgconfig' $(TOOLS)/bin/go vet ./...
+	scripts/swift.sh format lint --strict --recursive ffi-bindings/swift
+	cd tests/sdks && $(SDKS)/node_modules/.bin/oxlint --deny-warnings --quiet
+	$(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy tests/packages/*.c -- -Iinclude
 	$(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy -p $(ENGINE)/patched/build \
 		$(ENGINE)/patched/tests/*.cpp $(ENGINE)/patched/source/src/llama-commitllm*.cpp
 
 header:
-	UPDATE_HEADER=1 cargo test --release --locked -p commitllm-capi --test header
+	UPDATE_HEADER=1 cargo test --release --locked --test header
 
 clean:
 	rm -rf build $(CARGO_TARGET_DIR)
@@ -106,6 +139,22 @@ $(VENV)/ready:
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -r scripts/requirements.txt
 	touch $@
+
+$(TOOLS)/ready:
+	micromamba create -y -q -p $(TOOLS) -c conda-forge --file tests/tools.txt
+	touch $@
+
+$(SDKS)/ready:
+	$(PYTHON) -m venv $(SDKS)
+	$(SDKS)/bin/pip install -q -r tests/sdks/requirements.txt
+	cp tests/sdks/package.json $(SDKS) && npm install --silent --no-audit --no-fund --prefix $(SDKS)
+	touch $@
+
+# Debian's Swift, in a root of its own.
+$(CACHE)/swift/usr/bin/swift:
+	rm -rf $(CACHE)/swift $(CACHE)/swift.part
+	mmdebstrap --quiet --variant=apt --include=swiftlang,swiftlang-dev,pkg-config trixie $(CACHE)/swift.part
+	mv $(CACHE)/swift.part $(CACHE)/swift
 
 $(TOOLKIT)/bin/nvcc:
 	micromamba create -y -q -p $(TOOLKIT) -c conda-forge cuda-version=12.9 cuda-nvcc-tools cuda-nvcc-impl \

@@ -59,6 +59,9 @@
 // `/v1/completions`
 #define CL_ROUTE_COMPLETION 2
 
+// The most keys that one pass makes. All are in memory at once.
+#define CL_MAX_KEYS 500
+
 // A random cell in every segment, with one KV head a layer, and one tail.
 #define CL_AUDIT_ROUTINE 1
 
@@ -86,6 +89,20 @@ typedef enum cl_status {
   CL_ERROR_FAILED = 6,
 } cl_status;
 
+// What to do next. Each request carries the application's own headers, and follows no redirect.
+typedef enum cl_action_kind {
+  // The request generates nothing: pass it on as it is. The call is over.
+  CL_PASS = 1,
+  // POST `body` to the application's URL. Report with cl_call_head, cl_call_feed and cl_call_end.
+  CL_SEND = 2,
+  // After `delay_ms`, POST `body` to `url`, and report with cl_call_opening. Go on even if the application has left:
+  // an audit that a provider can outwait catches nobody.
+  CL_AUDIT = 3,
+  // Give the application `status`, `headers` and `body`, or only `body` once a stream has begun. Then POST `release`
+  // to `url`, unless that is empty; its answer does not matter. The call is over.
+  CL_DELIVER = 4,
+} cl_action_kind;
+
 // A verdict in a word.
 typedef enum cl_outcome {
   // What a zeroed cl_verdict holds. No call gives it.
@@ -103,6 +120,12 @@ typedef enum cl_outcome {
 // One forward pass. Its hooks neither allocate, wait nor hash, and pass over rows that are not traced. A hook that
 // is left out or given wrong data breaks the batch's traces, which the next cl_sample or cl_commit reports.
 typedef struct cl_batch cl_batch;
+
+// One request of an application. Freeing it early accuses nobody.
+typedef struct cl_call cl_call;
+
+// Checks every response of any number of providers, audits some, and remembers who was caught.
+typedef struct cl_client cl_client;
 
 // Answers audits. It needs no engine, so it goes on while a model sleeps or is unloaded.
 typedef struct cl_desk cl_desk;
@@ -136,6 +159,58 @@ typedef struct cl_bytes {
   // How many there are.
   size_t size;
 } cl_bytes;
+
+// A step of a call. Fields that its kind does not name are empty.
+typedef struct cl_action {
+  // What to do.
+  enum cl_action_kind kind;
+  // An HTTP status.
+  uint32_t status;
+  // Where to POST.
+  struct cl_bytes url;
+  // What to send or deliver.
+  struct cl_bytes body;
+  // A JSON object of names and values.
+  struct cl_bytes headers;
+  // Lets the provider free the trace.
+  struct cl_bytes release;
+  // CL_DELIVER: a JSON object with `result`, `message`, `provider`, `time`, `verdict` and `bundle`.
+  struct cl_bytes report;
+  // How long to wait first.
+  uint64_t delay_ms;
+  // CL_AUDIT: after how long to give up on the request and its answer.
+  uint64_t timeout_ms;
+  // CL_AUDIT: the most bytes that the opening can have.
+  uint64_t opening_size;
+} cl_action;
+
+// How a client audits.
+typedef struct cl_client_config {
+  // sizeof(cl_client_config).
+  size_t size;
+  // Holds providers' signing keys and standing, and the bundles of rejections. It is created if need be. Required.
+  const char *directory;
+  // The share of responses to audit, up to 1. Less than zero means none. Default: 0.05.
+  double audit_rate;
+  // The largest opening to fetch. A response whose routine audit would be larger is unsupported. Default: any.
+  uint64_t byte_budget;
+  // A CL_AUDIT_ constant. Where a receipt or the budget allows less, an audit opens the most that they do.
+  // Default: routine.
+  uint32_t level;
+  // Whether streamed text waits for the verdict too.
+  bool hold;
+} cl_client_config;
+
+// The verifier for one model.
+typedef struct cl_client_model {
+  // The `model` of its requests. An empty one serves all that name no other.
+  const char *name;
+  // The client keeps a share of it.
+  const struct cl_verifier *verifier;
+} cl_client_model;
+
+// Fills `buffer` with up to `size` bytes and returns how many: 0 at the end, less on an error.
+typedef ptrdiff_t (*cl_reader)(void *user_data, uint8_t *buffer, size_t size);
 
 // An HTTP response.
 typedef struct cl_answer {
@@ -258,9 +333,6 @@ typedef struct cl_verdict {
   struct cl_bytes json;
 } cl_verdict;
 
-// Fills `buffer` with up to `size` bytes and returns how many: 0 at the end, less on an error.
-typedef ptrdiff_t (*cl_reader)(void *user_data, uint8_t *buffer, size_t size);
-
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -313,6 +385,56 @@ enum cl_status cl_trace_residual(const struct cl_batch *batch,
                                  size_t row_count,
                                  const float *values,
                                  size_t count);
+
+// Frees an action's bytes.
+void cl_action_free(struct cl_action *action);
+
+// Makes a client.
+enum cl_status cl_client_new(const struct cl_client_config *config,
+                             const struct cl_client_model *models,
+                             size_t model_count,
+                             struct cl_client **client);
+
+// Frees a client. Its calls stay usable.
+void cl_client_free(struct cl_client *client);
+
+// Forgets a provider's refusal and its signing key.
+enum cl_status cl_client_clear(const struct cl_client *client, const char *url);
+
+// Begins a call with an application's request. `*call` is null unless the action is CL_SEND. A request that is wrong
+// gives CL_OK and an error to deliver.
+enum cl_status cl_call_new(const struct cl_client *client,
+                           const char *method,
+                           const char *url,
+                           const uint8_t *body,
+                           size_t body_size,
+                           struct cl_call **call,
+                           struct cl_action *action);
+
+// Frees a call.
+void cl_call_free(struct cl_call *call);
+
+// Takes the response's status. If `*begin_stream`, give the application status 200 and `text/event-stream` now.
+enum cl_status cl_call_head(struct cl_call *call, uint32_t status, bool *begin_stream);
+
+// Takes more of the response, and gives what to pass on now. Without `*wants_more`, go on to cl_call_end. Read the
+// response as fast as it comes, however slow the application is, since the window runs meanwhile.
+enum cl_status cl_call_feed(struct cl_call *call,
+                            const uint8_t *bytes,
+                            size_t size,
+                            struct cl_bytes *passed,
+                            bool *wants_more);
+
+// Takes the end of the response. `failure` is null, or says why it did not come or broke off.
+enum cl_status cl_call_end(struct cl_call *call, const char *failure, struct cl_action *action);
+
+// Takes the answer to CL_AUDIT, which `read` supplies on the calling thread. If none came with status 200, `failure`
+// says why; otherwise it is null.
+enum cl_status cl_call_opening(struct cl_call *call,
+                               cl_reader read,
+                               void *user_data,
+                               const char *failure,
+                               struct cl_action *action);
 
 // Gives the desk for a provider's own receipts.
 enum cl_status cl_desk_from_provider(const struct cl_provider *provider, struct cl_desk **desk);
@@ -428,6 +550,9 @@ enum cl_status cl_commit(struct cl_request *request, const char *extra, uint64_t
 // Makes a verifier key for a GGUF file, on all cores. Keep it secret: a provider who has it can forge openings.
 enum cl_status cl_keygen(const char *model_path, struct cl_bytes *key);
 
+// Makes `count` keys, each with a secret of its own, in one pass over the weights. `keys` has room for that many.
+enum cl_status cl_keygen_many(const char *model_path, size_t count, struct cl_bytes *keys);
+
 // Makes a verifier from the bytes of a key. `policy` may be null.
 enum cl_status cl_verifier_from_key(const uint8_t *key,
                                     size_t key_size,
@@ -462,6 +587,13 @@ enum cl_status cl_challenge(const struct cl_verifier *verifier,
                             uint32_t start,
                             uint32_t end,
                             struct cl_bytes *challenge);
+
+// The most bytes that the opening for a challenge can have, which lies within a few percent of its size.
+enum cl_status cl_opening_size(const struct cl_verifier *verifier,
+                               const struct cl_exchange *exchange,
+                               const uint8_t *challenge,
+                               size_t challenge_size,
+                               uint64_t *size);
 
 // Checks a response and the opening that a challenge asked for, without any I/O. If the audit request failed, pass an
 // empty opening. Whatever the provider did wrong gives CL_OK and a verdict: errors are the caller's own.

@@ -1,6 +1,6 @@
 """Seeded GGUF files for the shapes and types that SmolLM2 lacks.
 
-synthetic.py make tiny|small|1b|wide|widest LLAMA_CPP_DIR OUTPUT
+synthetic.py make tiny|blank|small|1b|wide|widest LLAMA_CPP_DIR OUTPUT
 synthetic.py adapter OUTPUT                  a faint LoRA adapter for one matrix of SmolLM2
 synthetic.py projector OUTPUT                an image encoder for SmolLM2
 synthetic.py deepen INPUT LAYERS OUTPUT      repeat the layers of INPUT
@@ -27,11 +27,14 @@ class Shape:
     kv_heads: int
     vocabulary: str
     template: str
+    scale: float = 1
 
 
 SHAPES = {
     # For tests that count requests and not arithmetic.
     "tiny": Shape(5, 256, 512, 4, 2, "llama-spm", "mistralai-Mistral-Nemo-Instruct-2407"),
+    # Every activation of it is zero, so a test can call the hooks honestly without an engine.
+    "blank": Shape(5, 256, 512, 4, 2, "llama-spm", "mistralai-Mistral-Nemo-Instruct-2407", 0),
     # One segment of Llama 3.2 1B, with its vocabulary.
     "1b": Shape(4, 2048, 8192, 32, 8, "llama-bpe", "meta-llama-Llama-3.2-3B-Instruct"),
     # A group of query heads spans 384 values, so it straddles the 256-value blocks of K-quant inputs.
@@ -82,7 +85,7 @@ def make(shape: Shape, engine: Path, output: str) -> None:
         return weight
 
     def add(name: str, weight: Floats) -> None:
-        writer.add_tensor(f"{name}.weight", weight.astype(np.float16) if weight.ndim == 2 else weight)
+        writer.add_tensor(f"{name}.weight", (shape.scale * weight).astype(np.float16) if weight.ndim == 2 else weight)
 
     vocabulary = gguf.GGUFReader(engine / "models" / f"ggml-vocab-{shape.vocabulary}.gguf")
     tokens = len(vocabulary.fields["tokenizer.ggml.tokens"].data)
@@ -145,9 +148,8 @@ def projector(output: str) -> None:
     width, patch, image = 32, 8, 32
     writer = gguf.GGUFWriter(output, "clip")
     writer.add_clip_has_vision_encoder(True)
-    writer.add_clip_projector_type("idefics3")
+    writer.add_clip_projector_type("gemma3")
     writer.add_vision_image_size(image)
-    writer.add_vision_preproc_image_size(image)
     writer.add_vision_patch_size(patch)
     writer.add_vision_embedding_length(width)
     writer.add_vision_feed_forward_length(2 * width)
@@ -165,7 +167,8 @@ def projector(output: str) -> None:
         **{f"v.blk.0.{name}": (width,) for name in ("ln1", "ln2")},
         "v.blk.0.ffn_up": (2 * width, width),
         "v.blk.0.ffn_down": (width, 2 * width),
-        "mm.model.fc": (576, 4 * width),
+        "mm.soft_emb_norm": (width,),
+        "mm.input_projection": (width, 576),
     }
     for name, shape in shapes.items():
         writer.add_tensor(f"{name}.weight", rng.normal(0, 0.1, shape).astype(np.float32))

@@ -161,6 +161,12 @@ pub(crate) unsafe fn optional_text<'a>(pointer: *const c_char, name: &str) -> Re
     (!pointer.is_null()).then(|| unsafe { text(pointer, name) }).transpose()
 }
 
+/// For a message that may quote a provider.
+pub(crate) unsafe fn lossy_text<'a>(pointer: *const c_char) -> Option<std::borrow::Cow<'a, str>> {
+    // SAFETY: the caller's contract.
+    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy())
+}
+
 /// A struct that starts with its own size. `older` lists the sizes that it has had, whose missing fields are zero.
 pub(crate) unsafe fn sized<T>(pointer: *const T, older: &[usize], name: &str) -> Result<T> {
     // SAFETY: the caller's contract: at least the size is there.

@@ -2,22 +2,10 @@
 
 use crate::ffi::{self, Failure, cl_bytes, cl_status};
 use crate::provider::cl_provider;
+use crate::verifier::route_of;
 use protocol::provider::{Prefix, Session};
-use protocol::spec::{Job, Request, Route};
+use protocol::spec::{Job, Request};
 use std::ffi::c_char;
-
-/// `/v1/chat/completions`
-pub const CL_ROUTE_CHAT: u32 = 1;
-/// `/v1/completions`
-pub const CL_ROUTE_COMPLETION: u32 = 2;
-
-pub(crate) fn route_of(route: u32) -> ffi::Result<Route> {
-    match route {
-        CL_ROUTE_CHAT => Ok(Route::Chat),
-        CL_ROUTE_COMPLETION => Ok(Route::Completion),
-        _ => Err(Failure::argument("`route` is no CL_ROUTE_ constant")),
-    }
-}
 
 /// One choice of a request that gets a receipt: cl_request_start or cl_request_fork, cl_sample until it is done, then cl_commit.
 pub struct cl_request(Session);

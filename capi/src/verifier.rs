@@ -1,12 +1,29 @@
 //! `cl_verifier`: the client's side.
 
 use crate::ffi::{self, Failure, cl_bytes, cl_status};
-use crate::request::route_of;
 use protocol::model::Model;
+use protocol::spec::Route;
 use protocol::verifier::{Key, Outcome, Policy, Verdict, Verifier};
 use protocol::wire::{Challenge, Exchange, Level};
 use std::ffi::{c_char, c_void};
 use std::io::Read;
+use std::sync::Arc;
+
+/// `/v1/chat/completions`
+pub const CL_ROUTE_CHAT: u32 = 1;
+/// `/v1/completions`
+pub const CL_ROUTE_COMPLETION: u32 = 2;
+
+pub(crate) fn route_of(route: u32) -> ffi::Result<Route> {
+    match route {
+        CL_ROUTE_CHAT => Ok(Route::Chat),
+        CL_ROUTE_COMPLETION => Ok(Route::Completion),
+        _ => Err(Failure::argument("`route` is no CL_ROUTE_ constant")),
+    }
+}
+
+/// The most keys that one pass makes. All are in memory at once.
+pub const CL_MAX_KEYS: usize = 500;
 
 /// A random cell in every segment, with one KV head a layer, and one tail.
 pub const CL_AUDIT_ROUTINE: u32 = 1;
@@ -15,8 +32,17 @@ pub const CL_AUDIT_FULL: u32 = 2;
 /// Every cell in a range of positions.
 pub const CL_AUDIT_DEEP: u32 = 3;
 
+pub(crate) fn level_of(level: u32, start: u32, end: u32) -> ffi::Result<Level> {
+    match level {
+        CL_AUDIT_ROUTINE => Ok(Level::Routine),
+        CL_AUDIT_FULL => Ok(Level::Full),
+        CL_AUDIT_DEEP => Ok(Level::Deep { start, end: if end == 0 { u32::MAX } else { end } }),
+        _ => Err(Failure::argument("`level` is no CL_AUDIT_ constant")),
+    }
+}
+
 /// Checks the responses of one model.
-pub struct cl_verifier(Verifier);
+pub struct cl_verifier(pub(crate) Arc<Verifier>);
 
 /// What a client demands of a provider, beyond a right answer.
 #[repr(C)]
@@ -129,19 +155,31 @@ unsafe fn with_policy(mut verifier: Verifier, policy: *const cl_policy) -> ffi::
             min_context: if given.min_context == 0 { defaults.min_context } else { given.min_context },
         };
     }
-    Ok(ffi::handle(cl_verifier(verifier)))
+    Ok(ffi::handle(cl_verifier(verifier.into())))
 }
 
 /// Makes a verifier key for a GGUF file, on all cores. Keep it secret: a provider who has it can forge openings.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_keygen(model_path: *const c_char, key: *mut cl_bytes) -> cl_status {
     // SAFETY: the caller's contract.
-    unsafe {
-        ffi::guard_into(key, || {
-            let model = Model::open(ffi::path(model_path, "model_path")?, &|_, _| {})?;
-            Ok(cl_bytes::new(&Key::generate(&model, &|_, _| {})?.encode()[..]))
-        })
-    }
+    unsafe { cl_keygen_many(model_path, 1, key) }
+}
+
+/// Makes `count` keys, each with a secret of its own, in one pass over the weights. `keys` has room for that many.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_keygen_many(model_path: *const c_char, count: usize, keys: *mut cl_bytes) -> cl_status {
+    // SAFETY: the caller's contract.
+    ffi::guard(|| unsafe {
+        ffi::output(keys)?;
+        if !(1..=CL_MAX_KEYS).contains(&count) {
+            return Err(Failure::argument(format!("`count` must be from 1 to {}", CL_MAX_KEYS)));
+        }
+        let model = Model::open(ffi::path(model_path, "model_path")?, &|_, _| {})?;
+        for (index, key) in Key::generate_many(&model, count, &|_, _| {})?.into_iter().enumerate() {
+            keys.add(index).write(cl_bytes::new(&key.encode()[..]));
+        }
+        Ok(())
+    })
 }
 
 /// Makes a verifier from the bytes of a key. `policy` may be null.
@@ -228,13 +266,26 @@ pub unsafe extern "C" fn cl_challenge(
     // SAFETY: the caller's contract.
     unsafe {
         ffi::guard_into(challenge, || {
-            let level = match level {
-                CL_AUDIT_ROUTINE => Level::Routine,
-                CL_AUDIT_FULL => Level::Full,
-                CL_AUDIT_DEEP => Level::Deep { start, end: if end == 0 { u32::MAX } else { end } },
-                _ => return Err(Failure::argument("`level` is no CL_AUDIT_ constant")),
-            };
+            let level = level_of(level, start, end)?;
             Ok(cl_bytes::new(ffi::shared(verifier, "verifier")?.0.challenge(&exchange_of(exchange)?, level)?.1))
+        })
+    }
+}
+
+/// The most bytes that the opening for a challenge can have, which lies within a few percent of its size.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_opening_size(
+    verifier: *const cl_verifier,
+    exchange: *const cl_exchange,
+    challenge: *const u8,
+    challenge_size: usize,
+    size: *mut u64,
+) -> cl_status {
+    // SAFETY: the caller's contract.
+    unsafe {
+        ffi::guard_into(size, || {
+            let (challenge, _) = Challenge::from_body(ffi::slice(challenge, challenge_size, "challenge")?)?;
+            Ok(ffi::shared(verifier, "verifier")?.0.opening_limit(&exchange_of(exchange)?, &challenge)?)
         })
     }
 }
@@ -284,6 +335,12 @@ impl<F: FnMut(&mut [u8]) -> isize> Read for Callback<F> {
     }
 }
 
+pub(crate) unsafe fn reader_of(read: cl_reader, user_data: *mut c_void) -> ffi::Result<impl Read> {
+    let read = read.ok_or_else(|| Failure::argument("`read` is null"))?;
+    // SAFETY: the caller's contract.
+    Ok(Callback(move |buffer: &mut [u8]| unsafe { read(user_data, buffer.as_mut_ptr(), buffer.len()) }))
+}
+
 /// cl_verify for an opening too large to hold, which `read` supplies on the calling thread.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_verify_stream(
@@ -298,8 +355,7 @@ pub unsafe extern "C" fn cl_verify_stream(
     // SAFETY: the caller's contract.
     unsafe {
         ffi::guard_into(verdict, || {
-            let read = read.ok_or_else(|| Failure::argument("`read` is null"))?;
-            let opening = Callback(|buffer: &mut [u8]| read(user_data, buffer.as_mut_ptr(), buffer.len()));
+            let opening = reader_of(read, user_data)?;
             verify(verifier, exchange, ffi::slice(challenge, challenge_size, "challenge")?, opening)
         })
     }

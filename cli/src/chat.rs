@@ -1,18 +1,19 @@
 //! `commitllm chat`: one request, and its audit.
 
 use crate::files::{self, Draft};
-use crate::http::{Refusal, Server};
+use crate::http::{Http, Refusal};
 use crate::report::{self, Bar};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
+use commitllm::client::{self, Endpoint};
 use commitllm::spec::Route;
 use commitllm::verifier::{Code, Outcome, Verdict, Verifier};
 use commitllm::wire::envelope::Kind;
-use commitllm::wire::{BundleWriter, Challenge, Exchange, Level, ResponseReader};
+use commitllm::wire::{BundleWriter, Exchange, Level, ResponseReader};
+use reqwest::header::{AUTHORIZATION, HeaderMap};
 use serde_json::json;
-use std::io::{BufRead, BufReader, BufWriter, IsTerminal, Read, Write};
+use std::io::{BufRead, BufReader, BufWriter, IsTerminal, Read};
 use std::path::PathBuf;
-use std::time::Duration;
 
 #[derive(Args)]
 pub struct Options {
@@ -53,13 +54,23 @@ pub struct Options {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Audit {
+pub enum Audit {
     /// A random cell in every segment, one KV head a layer
     Routine,
     /// Every head, and one position through all layers
     Full,
     /// Every cell
     Deep,
+}
+
+impl From<Audit> for Level {
+    fn from(audit: Audit) -> Self {
+        match audit {
+            Audit::Routine => Self::Routine,
+            Audit::Full => Self::Full,
+            Audit::Deep => Self::EVERYTHING,
+        }
+    }
 }
 
 fn parse_range(text: &str) -> Result<Level> {
@@ -74,10 +85,16 @@ fn parse_finite(text: &str) -> Result<f64> {
     Some(text.parse::<f64>()?).filter(|number| number.is_finite()).context("it is not a finite number")
 }
 
+struct Server {
+    http: Http,
+    endpoint: Endpoint,
+    headers: HeaderMap,
+}
+
 /// Sends the request, and shows a streamed reply as it comes.
 fn ask(server: &Server, request: Vec<u8>, stream: bool) -> Result<Exchange> {
     let waiting = (!stream).then(|| Bar::spinner("Waiting for the reply"));
-    let body = server.post("chat/completions", &request, None).map_err(|error| match error.downcast_ref() {
+    let body = server.http.fetch(&server.endpoint.url(Route::Chat), &server.headers, request.clone(), None).map_err(|error| match error.downcast_ref() {
         Some(Refusal { status: 400, message }) => match message.strip_prefix("not supported: ") {
             Some(feature) => commitllm::Error::Unsupported(feature.into()).into(),
             None => error,
@@ -97,48 +114,13 @@ fn ask(server: &Server, request: Vec<u8>, stream: bool) -> Result<Exchange> {
     Ok(Exchange { route: Route::Chat, request, response, received_at: commitllm::now() })
 }
 
-/// Copies what is read into a bundle. A failure to write is the client's own, so it must not look like a missing opening.
-struct Tee<'a, R> {
-    source: R,
-    copy: &'a mut dyn Write,
-    written: std::io::Result<()>,
-}
-
-impl<R: Read> Read for Tee<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
-        let count = self.source.read(buffer)?;
-        if self.written.is_ok() {
-            self.written = self.copy.write_all(&buffer[..count]);
-        }
-        Ok(count)
-    }
-}
-
-fn audit(
-    server: &Server,
-    verifier: &Verifier,
-    exchange: &Exchange,
-    (challenge, body): &(Challenge, Vec<u8>),
-    copy: &mut dyn Write,
-) -> Result<Verdict> {
-    // A provider has a minute to begin, and must then keep up 50 kB/s on average.
-    let minute = Duration::from_secs(60);
-    let patience = (minute, minute + Duration::from_secs(verifier.opening_limit(exchange, challenge)? / 50_000));
+fn audit(server: &Server, verifier: &Verifier, exchange: &Exchange, audit: &mut client::Audit) -> Result<Verdict> {
     let bar = Bar::new("Auditing");
-    let progress = |done, total| bar.set(done, total);
-    match server.post("commitllm/open", body, Some(patience)) {
-        Ok(source) => {
-            let mut opening = Tee { source: BufReader::with_capacity(1 << 16, source), copy, written: Ok(()) };
-            let verdict = verifier.verify(exchange, challenge, &mut opening, &progress)?;
-            opening.written.context("cannot write the bundle")?;
-            Ok(verdict)
-        }
-        Err(error) => {
-            let mut verdict = verifier.verify(exchange, challenge, std::io::empty(), &progress)?;
-            if verdict.code == Code::NoOpening {
-                verdict.message = format!("the provider gave no opening: {error:#}");
-            }
-            Ok(verdict)
+    loop {
+        let answer = server.http.attempt(&server.endpoint.audit_url(), &server.headers, audit.attempt());
+        match audit.answer(verifier, exchange, answer, &|done, total| bar.set(done, total))? {
+            Some(verdict) => return Ok(verdict),
+            None => bar.say("No opening yet; asking until the window ends"),
         }
     }
 }
@@ -146,12 +128,11 @@ fn audit(
 /// Returns the verdict, and whether the reply has been shown.
 pub fn run(options: &Options, json: bool) -> Result<(Verdict, bool)> {
     ensure!(options.positions.is_none() || options.audit == Audit::Deep, "--positions needs --audit deep");
-    let level = match options.audit {
-        Audit::Routine => Level::Routine,
-        Audit::Full => Level::Full,
-        Audit::Deep => options.positions.unwrap_or(Level::EVERYTHING),
-    };
-    let server = Server::new(&options.url, options.api_key.clone())?;
+    let level = options.positions.unwrap_or(options.audit.into());
+    let authorization = options.api_key.as_ref().map(|key| format!("Bearer {}", key.trim()).parse());
+    let authorization = authorization.transpose().context("the API key has characters that no header can hold")?;
+    let headers = authorization.into_iter().map(|value| (AUTHORIZATION, value)).collect();
+    let server = Server { http: Http::new()?, endpoint: Endpoint::parse(&options.url)?, headers };
     let draft = options.save.as_deref().map(|path| Draft::new(path, Kind::Bundle, options.force)).transpose()?;
     let verifier = options.trust.verifier()?;
 
@@ -168,33 +149,17 @@ pub fn run(options: &Options, json: bool) -> Result<(Verdict, bool)> {
     }
     let exchange = ask(&server, verifier.prepare(Route::Chat, body.to_string().as_bytes())?, stream)?;
 
-    let checked = verifier.check(&exchange)?;
-    let (mut verdict, challenge) = match checked.verdict {
-        Outcome::Unaudited => match verifier.challenge(&exchange, level) {
-            Ok(challenge) => (checked, Some(challenge)),
+    let (mut verdict, mut begun) = (verifier.check(&exchange)?, None);
+    if verdict.verdict == Outcome::Unaudited {
+        verdict = match client::Audit::new(&verifier, &exchange, level, draft.as_ref().map(Draft::folder)) {
+            Ok(new) => audit(&server, &verifier, &exchange, begun.insert(new))?,
             // The reply is paid for, so it is still shown and saved.
-            Err(error) => (
-                Verdict { verdict: Outcome::Unsupported, code: Code::Feature, message: error.to_string(), ..checked },
-                None,
-            ),
-        },
-        _ => (checked, None),
-    };
-    let (model, asked) = (&verifier.description().identity, challenge.as_ref().map(|(challenge, _)| challenge));
-    let mut bundle =
-        draft.map(|draft| BundleWriter::new(BufWriter::new(draft), model, &exchange, asked)).transpose()?;
-    if let Some(challenge) = &challenge {
-        let sink = &mut std::io::sink();
-        verdict = audit(
-            &server,
-            &verifier,
-            &exchange,
-            challenge,
-            bundle.as_mut().map_or(sink, |bundle| bundle as &mut dyn Write),
-        )?;
+            Err(error) => verdict.overrule(Code::Feature, error),
+        };
     }
-    if let Some(bundle) = bundle {
-        bundle.finish().and_then(|file| Ok(file.into_inner()?)).context("cannot write the bundle")?.keep()?;
+    if let Some(draft) = draft {
+        let saved = BundleWriter::save(BufWriter::new(draft), &verifier, &exchange, begun.as_mut());
+        saved.and_then(|file| Ok(file.into_inner()?)).context("cannot write the bundle")?.keep()?;
     }
     Ok((verdict, stream))
 }

@@ -60,6 +60,10 @@ impl Draft {
         })
     }
 
+    pub fn folder(&self) -> &Path {
+        self.file.path().parent().expect("it was made in a folder")
+    }
+
     pub fn keep(self) -> Result<()> {
         let name = || self.path.display().to_string();
         self.file.as_file().sync_all().with_context(name)?;

@@ -1,15 +1,21 @@
 //! Talks to a provider.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use commitllm::client::Attempt;
+use futures_util::TryStreamExt;
+use reqwest::header::{CONTENT_TYPE, HeaderMap};
+use reqwest::{Client, RequestBuilder};
 use std::io::Read;
+use std::sync::LazyLock;
 use std::time::Duration;
+use tokio::runtime::Runtime;
+use tokio_util::io::{StreamReader, SyncIoBridge};
 
-pub struct Server {
-    agent: ureq::Agent,
-    /// Ends in `/v1`.
-    base: String,
-    api_key: Option<String>,
-}
+/// Started by the commands that use the network.
+pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().expect("the system gives threads"));
+
+#[derive(Clone)]
+pub struct Http(pub Client);
 
 /// A response whose status is not 200.
 #[derive(Debug)]
@@ -26,37 +32,33 @@ impl std::fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
-impl Server {
-    /// Takes a URL with or without its scheme, `/v1`, or the chat route.
-    pub fn new(url: &str, api_key: Option<String>) -> Result<Self> {
-        let url = url.trim().trim_end_matches('/');
-        let url = url.strip_suffix("/chat/completions").unwrap_or(url);
-        let base = format!(
-            "{}{}/v1",
-            if url.contains("://") { "" } else { "http://" },
-            url.strip_suffix("/v1").unwrap_or(url)
-        );
-        let uri: ureq::http::Uri = base.parse().with_context(|| format!("{url:?} is not a URL"))?;
-        ensure!(
-            matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none(),
-            "the URL must be http or https, without a query"
-        );
-        // Each request gets a connection of its own: one that the server had closed would look like a refused audit.
-        let config = ureq::Agent::config_builder().http_status_as_error(false).max_redirects(0).max_idle_connections(0);
-        Ok(Self { agent: config.timeout_connect(Some(Duration::from_secs(30))).build().into(), base, api_key })
+/// An error with its causes, and without the URL, whose query may hold a secret.
+pub fn describe(error: reqwest::Error) -> String {
+    format!("{:#}", anyhow::Error::from(error.without_url()))
+}
+
+impl Http {
+    pub fn new() -> Result<Self> {
+        // llama-server closes an idle connection after five seconds, and until then spends a thread on it.
+        let builder = Client::builder().redirect(reqwest::redirect::Policy::none()).pool_idle_timeout(Duration::from_secs(2));
+        Ok(Self(builder.connect_timeout(Duration::from_secs(30)).build()?))
     }
 
-    /// Sends a JSON body. `patience` bounds the wait for the answer to begin, and then for it to end.
-    pub fn post(&self, route: &str, body: &[u8], patience: Option<(Duration, Duration)>) -> Result<impl Read + use<>> {
-        let url = format!("{}/{route}", self.base);
-        let (begin, end) = patience.unzip();
-        let mut request = self.agent.post(&url).config().timeout_recv_response(begin).timeout_recv_body(end).build();
-        if let Some(key) = &self.api_key {
-            request = request.header("authorization", format!("Bearer {key}"));
-        }
-        let response =
-            request.content_type("application/json").send(body).with_context(|| format!("cannot reach {url}"))?;
-        let (status, reader) = (response.status().as_u16(), response.into_body().into_reader());
+    pub fn post(&self, url: &str, headers: &HeaderMap, body: Vec<u8>) -> RequestBuilder {
+        self.0.post(url).headers(headers.clone()).header(CONTENT_TYPE, "application/json").body(body)
+    }
+
+    /// Sends a JSON body and blocks, as reading the answer does too. With a `timeout` for both, the answer has a minute
+    /// to begin.
+    pub fn fetch(&self, url: &str, headers: &HeaderMap, body: Vec<u8>, timeout: Option<Duration>) -> Result<impl Read + use<>> {
+        let request = timeout.into_iter().fold(self.post(url, headers, body), RequestBuilder::timeout);
+        let patience = timeout.map_or(Duration::MAX, |_| commitllm::client::PATIENCE);
+        let response = RUNTIME.block_on(async { tokio::time::timeout(patience, request.send()).await });
+        let response = response.map_err(|_| "no answer came".into()).and_then(|sent| sent.map_err(describe));
+        let response = response.map_err(anyhow::Error::msg).with_context(|| format!("cannot reach {url}"))?;
+        let status = response.status().as_u16();
+        let stream = response.bytes_stream().map_err(|error| std::io::Error::other(describe(error)));
+        let reader = SyncIoBridge::new_with_handle(StreamReader::new(Box::pin(stream)), RUNTIME.handle().clone());
         if status == 200 {
             return Ok(reader);
         }
@@ -67,20 +69,10 @@ impl Server {
             json["error"]["message"].as_str().map_or_else(|| String::from_utf8_lossy(&body).into(), String::from);
         Err(Refusal { status, message }.into())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::Server;
-
-    #[test]
-    fn a_url_works_as_people_write_it() {
-        for url in
-            ["http://host:1", "http://host:1/", "http://host:1/v1", " host:1/v1/ ", "http://host:1/v1/chat/completions"]
-        {
-            assert_eq!(Server::new(url, None).unwrap().base, "http://host:1/v1", "{url}");
-        }
-        assert_eq!(Server::new("https://host/llm/v1", None).unwrap().base, "https://host/llm/v1");
-        assert!(Server::new("ftp://host", None).is_err());
+    /// Asks for an opening, and blocks.
+    pub fn attempt(&self, url: &str, headers: &HeaderMap, attempt: &Attempt) -> Result<impl Read + use<>, String> {
+        std::thread::sleep(attempt.delay);
+        self.fetch(url, headers, attempt.body.clone(), Some(attempt.timeout)).map_err(|error| format!("{error:#}"))
     }
 }

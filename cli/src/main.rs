@@ -2,18 +2,24 @@
 
 mod chat;
 mod files;
+mod fleet;
 mod http;
 mod inspect;
+mod keygen;
+mod page;
+mod proxy;
 mod report;
+mod serve;
+mod trust;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Parser, Subcommand};
-use commitllm::replay::Profile;
-use commitllm::verifier::{Key, Outcome, Policy, Verdict, Verifier};
+use clap::{Parser, Subcommand};
+use commitllm::verifier::{Outcome, Verdict};
 use commitllm::wire::Bundle;
 use report::Bar;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use trust::Trust;
 
 /// Checks that an LLM provider ran the model, prompt and sampler that it claims.
 #[derive(Parser)]
@@ -33,16 +39,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Make a secret verifier key from a model's weights
-    Keygen {
-        /// The GGUF file, or any part of a split one
-        model: PathBuf,
-        /// Where to write the key
-        #[arg(short, long, value_name = "KEY")]
-        output: PathBuf,
-        /// Replace the key if it exists
-        #[arg(long)]
-        force: bool,
-    },
+    Keygen(keygen::Options),
     /// Ask a server, and audit its answer
     Chat(chat::Options),
     /// Check a saved audit again
@@ -51,7 +48,18 @@ enum Command {
         bundle: PathBuf,
         #[command(flatten)]
         trust: Trust,
+        /// Also write a page that shows the verdict and what the audit opened
+        #[arg(long, value_name = "FILE")]
+        html: Option<PathBuf>,
     },
+    /// Serve an OpenAI-compatible endpoint on loopback that verifies a provider's responses
+    Proxy(proxy::Options),
+    /// List the providers that the proxy knows, or clear one that is refused
+    Providers(proxy::Providers),
+    /// Answer audits from rings or an archive, without an engine
+    ServeAudits(fleet::ServeOptions),
+    /// Copy a server's receipts and traces to a bucket, so that its ring can let go of them
+    Archive(fleet::ArchiveOptions),
     /// Show what a model, key, bundle, receipt or response holds, without verifying it
     Inspect {
         /// The file
@@ -59,75 +67,7 @@ enum Command {
     },
 }
 
-/// What to verify against.
-#[derive(Args)]
-struct Trust {
-    /// A key from `keygen`
-    #[arg(long, required_unless_present = "model", conflicts_with = "model")]
-    key: Option<PathBuf>,
-    /// The model's own weights, in place of a key
-    #[arg(long, value_name = "MODEL.gguf")]
-    model: Option<PathBuf>,
-    /// Accept only receipts signed by this public key
-    #[arg(long, value_name = "HEX", value_parser = |text: &str| <[u8; 32] as hex::FromHex>::from_hex(text))]
-    signer: Option<[u8; 32]>,
-    /// Expect this Jinja chat template, in place of the model's
-    #[arg(long, value_name = "FILE")]
-    chat_template: Option<PathBuf>,
-    /// Accept a reply that a server's context of at least this many tokens cut short
-    #[arg(long, value_name = "TOKENS")]
-    min_context: Option<u32>,
-    /// Also accept a numerics profile with wider bounds than the CPU's: ggml-cuda
-    #[arg(long, value_name = "NAME")]
-    allow_profile: Option<Profile>,
-}
-
-impl Trust {
-    fn verifier(&self) -> Result<Verifier> {
-        let mut verifier = match (&self.key, &self.model) {
-            (Some(path), _) => Key::decode(&files::map(path)?)
-                .and_then(Verifier::from_key)
-                .with_context(|| path.display().to_string())?,
-            (None, model) => {
-                Verifier::from_model(files::model(model.as_deref().context("name a --key or a --model")?)?)
-            }
-        };
-        if let Some(path) = &self.chat_template {
-            let name = || path.display().to_string();
-            let source = files::text(std::fs::File::open(path).with_context(name)?).with_context(name)?;
-            verifier.pin_template(&source).with_context(name)?;
-        }
-        let defaults = Policy::default();
-        verifier.policy = Policy {
-            signer: self.signer,
-            min_context: self.min_context.unwrap_or(defaults.min_context),
-            allowed_profile: self.allow_profile.unwrap_or(defaults.allowed_profile),
-            ..defaults
-        };
-        Ok(verifier)
-    }
-}
-
-fn keygen(model: &Path, output: &Path, force: bool, json: bool) -> Result<()> {
-    let mut file = files::Draft::new(output, commitllm::wire::envelope::Kind::Key, force)?;
-    let (model, bar) = (files::model(model)?, Bar::new("Making the key"));
-    let key = Key::generate(&model, &|done, total| bar.set(done, total))?.encode();
-    drop(bar);
-    std::io::Write::write_all(&mut file, &key).with_context(|| output.display().to_string())?;
-    file.keep()?;
-
-    let identity = hex::encode(model.description().identity);
-    match json {
-        true => report::print(&format!("{}\n", serde_json::json!({"model": identity, "bytes": key.len()}))),
-        false => report::print(&format!(
-            "Wrote {} ({:.1} MB) for the model {identity}.\nKeep it secret from the provider.\n",
-            output.display(),
-            key.len() as f64 / 1e6
-        )),
-    }
-}
-
-fn verify(path: &Path, trust: &Trust) -> Result<Verdict> {
+fn verify(path: &Path, trust: &Trust, html: Option<&Path>) -> Result<Verdict> {
     let bytes = files::map(path)?;
     let bundle = Bundle::decode(&bytes).with_context(|| path.display().to_string())?;
     let verifier = trust.verifier()?;
@@ -146,19 +86,26 @@ fn verify(path: &Path, trust: &Trust) -> Result<Verdict> {
         None => verifier.check(&bundle.exchange)?,
     };
     ensure!(verdict.verdict != Outcome::Unaudited, "the bundle's receipt holds, but it has no audit to verify");
+    if let Some(path) = html {
+        // A receipt that is rejected may have no plan.
+        let coverage = bundle.challenge.and_then(|challenge| verifier.coverage(&bundle.exchange, &challenge).ok());
+        page::write_audit(path, &verdict, coverage.as_ref())?;
+    }
     Ok(verdict)
 }
 
 fn run(Cli { command, json }: Cli) -> Result<ExitCode> {
-    let (verdict, text_is_shown) = match command {
-        Command::Keygen { model, output, force } => {
-            return keygen(&model, &output, force, json).map(|()| ExitCode::SUCCESS);
-        }
-        Command::Inspect { file } => return inspect::run(&file, json).map(|()| ExitCode::SUCCESS),
-        Command::Chat(options) => chat::run(&options, json)?,
-        Command::Verify { bundle, trust } => (verify(&bundle, &trust)?, false),
-    };
-    report::verdict(&verdict, json, text_is_shown)
+    let done = |result: Result<()>| result.map(|()| ExitCode::SUCCESS);
+    match command {
+        Command::Keygen(options) => done(keygen::run(&options, json)),
+        Command::Inspect { file } => done(inspect::run(&file, json)),
+        Command::Chat(options) => chat::run(&options, json).and_then(|(verdict, is_shown)| report::verdict(&verdict, json, is_shown)),
+        Command::Verify { bundle, trust, html } => report::verdict(&verify(&bundle, &trust, html.as_deref())?, json, false),
+        Command::Proxy(options) => done(proxy::run(&options)),
+        Command::Providers(options) => done(proxy::providers(&options, json)),
+        Command::ServeAudits(options) => done(fleet::serve(&options)),
+        Command::Archive(options) => done(fleet::archive(&options)),
+    }
 }
 
 fn main() -> ExitCode {

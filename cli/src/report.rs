@@ -28,6 +28,10 @@ impl Bar {
         Self(bar)
     }
 
+    pub fn say(&self, message: &'static str) {
+        self.0.set_message(message);
+    }
+
     pub fn set(&self, done: u64, total: u64) {
         self.0.set_length(total);
         self.0.set_position(done);
@@ -36,7 +40,7 @@ impl Bar {
 
 /// Text from a model, a server or a file cannot steer the terminal: control characters are spelled out. The
 /// spelling is JSON's, so JSON keeps its meaning.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.replace("\r\n", "\n").chars() {
         let reorders = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
@@ -58,8 +62,13 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 /// A message may quote the provider, who must not be able to add a line of its own to the report.
-fn one_line(text: &str) -> String {
+pub fn one_line(text: &str) -> String {
     printable(text).replace('\n', " ")
+}
+
+/// A line in the log of a command that keeps running.
+pub fn log(message: impl std::fmt::Display) {
+    writeln!(std::io::stderr(), "{:.0} {}", jiff::Timestamp::now(), one_line(&message.to_string())).ok();
 }
 
 fn describe(verdict: &Verdict) -> String {

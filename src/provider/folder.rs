@@ -5,13 +5,14 @@
 
 use super::manifest::{Block, Manifest};
 use super::shelf::{Blocks, Held, Shelf};
+use crate::files::{create_private, entries, found};
 use crate::hash::Domain;
 use crate::wire::ReceiptId;
 use crate::{Error, Result};
-use std::fs::{DirBuilder, File};
-use std::io::{ErrorKind, Read, Write};
+use std::fs::File;
+use std::io::{Read, Write};
 use std::ops::Range;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 /// Manifests move only to a later state, so a search in this order misses none.
@@ -34,25 +35,9 @@ const STATES: [(State, &str); 4] =
 #[derive(Clone)]
 pub struct Folder(PathBuf);
 
-/// A file that is not there is no error.
-fn found<T>(result: std::io::Result<T>, path: &Path) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        result => result.map(Some).map_err(Error::io(path)),
-    }
-}
-
-fn entries(path: &Path) -> Result<Vec<std::fs::DirEntry>> {
-    Ok(found(path.read_dir().and_then(Iterator::collect), path)?.unwrap_or_default())
-}
-
 /// For a file that only its owner may read.
 pub(super) fn private() -> std::fs::OpenOptions {
     File::options().read(true).write(true).create(true).mode(0o600).custom_flags(libc::O_NOFOLLOW).clone()
-}
-
-pub(super) fn create_private(directory: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(Error::io(directory))
 }
 
 impl Folder {
@@ -67,7 +52,7 @@ impl Folder {
 
     /// The rings of a server's directory: its own, and those of a router's models.
     pub fn all(directory: &Path) -> Result<Vec<Self>> {
-        let named = entries(&directory.join("models"))?.into_iter().map(|entry| entry.path());
+        let named = entries(&directory.join("models"))?.into_iter();
         Ok(named.filter(|path| path.is_dir()).chain([directory.into()]).map(Self).collect())
     }
 
@@ -84,7 +69,7 @@ impl Folder {
     }
 
     pub(super) fn list(&self, state: State) -> Result<Vec<ReceiptId>> {
-        Ok(entries(&self.of(state))?.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+        Ok(entries(&self.of(state))?.iter().filter_map(|path| path.file_name()?.to_str()?.parse().ok()).collect())
     }
 
     /// The receipts that no archive has.

@@ -138,6 +138,10 @@ impl Session {
     /// Reserves room in the ring and starts to trace a sequence. Returns how many positions of the prefix the engine
     /// may keep; it must compute all later ones.
     pub fn start(&mut self, sequence: i32, prefix: Prefix) -> Result<usize> {
+        if self.choice > 0 {
+            // What was set aside for it is of the size for a fork.
+            drop(self.order.take_share(usize::MAX));
+        }
         if let Some(earlier) = self.order.provider.store.find_trace(prefix.trace) {
             let prompt = &self.job().prompt;
             let common = earlier.tokens.iter().zip(prompt).take_while(|(a, b)| a == b).count();

@@ -1,10 +1,10 @@
 //! The provider's signing key, kept beside the ring.
 
-use super::folder::{create_private, private};
+use crate::files::{create_private, keep_new};
 use crate::wire::envelope::Kind;
 use crate::{Error, Result};
 use ed25519_dalek::SigningKey;
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use zeroize::Zeroizing;
 
@@ -18,13 +18,7 @@ pub fn load_or_create(directory: &Path) -> Result<SigningKey> {
     if !path.try_exists().map_err(Error::io(&path))? {
         create_private(directory)?;
         let bytes = Zeroizing::new(Kind::SigningKey.encode_file(&crate::random()?));
-        let draft = path.with_extension(hex::encode(&crate::random()?[..8]));
-        let written = private().open(&draft).and_then(|mut file| file.write_all(&bytes).and_then(|()| file.sync_all()));
-        let linked = written.and_then(|()| std::fs::hard_link(&draft, &path));
-        std::fs::remove_file(&draft).ok();
-        if let Some(error) = linked.err().filter(|error| error.kind() != ErrorKind::AlreadyExists) {
-            return Err(Error::io(&path)(error));
-        }
+        keep_new(&path, |file| file.write_all(&bytes))?;
     }
     load(&path)
 }

@@ -122,6 +122,12 @@ impl Request {
             && serde_json::from_slice::<Marker>(without_bom(body)).is_ok_and(|marker| marker.commitllm.is_some())
     }
 
+    /// The model that a body names, if any, and whether it asks for a stream.
+    pub fn model_and_stream(body: &[u8]) -> Result<(String, bool)> {
+        let fields = Fields(&parse_object(body)?);
+        Ok((fields.get("model")?.unwrap_or_default(), fields.get("stream")?.unwrap_or(false)))
+    }
+
     /// Parses a body that carries a nonce.
     pub fn parse(route: Route, body: &[u8], model: &Description) -> Result<Self> {
         Self::read(route, &parse_object(body)?, model)

@@ -2,12 +2,14 @@
 
 mod audit;
 mod chances;
+mod coverage;
 mod key;
 mod products;
 mod receipt;
 mod verdict;
 
 pub use chances::Chances;
+pub use coverage::{Area, ChoiceCoverage, Coverage};
 pub use key::Key;
 pub use verdict::{Check, CheckReport, Code, Outcome, Verdict};
 
@@ -47,12 +49,6 @@ pub struct Verifier {
     /// One for each profile.
     layouts: [Layout; 2],
     basis: Basis,
-}
-
-/// The receipt of a response, and the token that opens it.
-fn ticket_of(exchange: &Exchange) -> Result<(SignedReceipt, [u8; 32])> {
-    let ticket = exchange.response()?.ticket.ok_or_else(|| Error::Invalid("the response has no receipt".into()))?;
-    Ok((SignedReceipt::decode(&ticket.receipt)?, ticket.token))
 }
 
 impl Verifier {
@@ -101,7 +97,7 @@ impl Verifier {
     /// Draws a challenge for a response, and returns it with the body to send to `/v1/commitllm/open`. It refuses
     /// what the provider never promised, so that a missing opening is always the provider's fault.
     pub fn challenge(&self, exchange: &Exchange, level: Level) -> Result<(Challenge, Vec<u8>)> {
-        let (signed, token) = ticket_of(exchange)?;
+        let (token, signed) = exchange.ticket()?;
         let receipt = &signed.receipt;
         if crate::now() + MIN_WINDOW / 3 > receipt.open_until {
             return Err(Error::NotFound("the receipt's audit window has passed, or is about to".into()));
@@ -143,8 +139,19 @@ impl Verifier {
 
     /// The most bytes that the opening for a challenge can have. It lies within a few percent of the true size.
     pub fn opening_limit(&self, exchange: &Exchange, challenge: &Challenge) -> Result<u64> {
-        let (signed, _) = ticket_of(exchange)?;
+        let (_, signed) = exchange.ticket()?;
         Ok(self.size_limit(&signed, &self.plan(&signed, challenge)?))
+    }
+
+    /// What a challenge opens.
+    pub fn coverage(&self, exchange: &Exchange, challenge: &Challenge) -> Result<Coverage> {
+        let (_, signed) = exchange.ticket()?;
+        Ok(Coverage::new(self.layout_of(&signed.receipt), &self.plan(&signed, challenge)?))
+    }
+
+    /// The verdict on a request that was never sent.
+    pub(crate) fn refusal(&self, code: Code, message: impl ToString) -> Verdict {
+        Verdict::new(self.description()).overrule(code, message)
     }
 
     /// Checks a response against its receipt alone. At best that gives [`Outcome::Unaudited`].

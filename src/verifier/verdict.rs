@@ -252,6 +252,11 @@ impl Verdict {
         }
     }
 
+    /// Makes it rejected or unsupported, for a reason that lies outside the response and its opening.
+    pub fn overrule(self, code: Code, message: impl ToString) -> Self {
+        Self { chances: None, ..self }.conclude(Err(Fault::new(code, message)))
+    }
+
     /// Only a completed audit can make the outcome [`Outcome::Verified`].
     pub(super) fn conclude(self, result: Result<Option<Audited>, Fault>) -> Self {
         match result {

@@ -2,8 +2,8 @@
 //! nor the token that authorises openings.
 
 use super::envelope::Kind;
-use super::{Challenge, ResponseReader};
-use crate::Result;
+use super::{Challenge, ResponseReader, SignedReceipt};
+use crate::{Error, Result};
 use crate::hash::{Digest, Domain};
 use crate::model::lists::at_most;
 use crate::spec::{Request, Route, json};
@@ -43,6 +43,12 @@ impl Exchange {
     /// Parses the response.
     pub fn response(&self) -> Result<super::Response> {
         ResponseReader::read(self.route, &self.response)
+    }
+
+    /// The token that opens the response's receipt, and that receipt.
+    pub fn ticket(&self) -> Result<([u8; 32], SignedReceipt)> {
+        let ticket = self.response()?.ticket.ok_or_else(|| Error::Invalid("the response has no receipt".into()))?;
+        Ok((ticket.token, SignedReceipt::decode(&ticket.receipt)?))
     }
 }
 

@@ -156,6 +156,21 @@ impl ResponseReader {
 
     /// Takes one line of a stream without its line feed, and returns the text that it completes: reasoning and content.
     pub fn line(&mut self, line: &[u8]) -> Result<String> {
+        Ok(self.event(line)?.map(|(_, text)| text).unwrap_or_default())
+    }
+
+    /// What it has read.
+    pub fn response(&self) -> &Response {
+        &self.response
+    }
+
+    /// Whether the stream has had its end mark.
+    pub fn is_done(&self) -> bool {
+        self.done
+    }
+
+    /// Takes one line of a stream. If that completes an event, returns its JSON and its text.
+    pub fn event(&mut self, line: &[u8]) -> Result<Option<(Vec<u8>, String)>> {
         let line = line.strip_suffix(b"\r").unwrap_or(line);
         // Other readers would see a line break there, and so perhaps an event that is not checked here.
         require!(
@@ -169,10 +184,10 @@ impl ResponseReader {
             require!(!self.done, "the stream goes on after its end");
             self.done = event.trim_ascii() == b"[DONE]";
             if !self.done {
-                return self.absorb(&event, true);
+                return self.absorb(&event, true).map(|text| Some((event, text)));
             }
         }
-        Ok(String::new())
+        Ok(None)
     }
 
     fn absorb(&mut self, json: &[u8], streamed: bool) -> Result<String> {

@@ -4,15 +4,21 @@
 mod support;
 
 mod abi;
+mod bindings;
 mod cheats;
 mod command;
+mod crowd;
 mod cuda;
 mod detection;
 mod draws;
+mod fleet;
 mod honest;
 mod hooks;
 mod models;
+mod production;
+mod proxy;
 mod replies;
+mod sdks;
 mod serving;
 mod simd;
 mod soak;
@@ -21,3 +27,4 @@ mod tampering;
 mod templates;
 mod text;
 mod tolerance;
+mod window;

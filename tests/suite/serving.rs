@@ -5,7 +5,6 @@ use commitllm::spec::Route;
 use commitllm::verifier::{Code, Outcome};
 use commitllm::wire::{Challenge, Exchange, Level};
 use serde_json::{Value, json};
-use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 
 fn cached(exchange: &Exchange) -> u64 {
@@ -133,7 +132,6 @@ fn an_option_that_changes_the_computation_stops_the_server() {
         (&["--cache-type-k", "q8_0"][..], "--cache-type-k"),
         (&["--rope-freq-base", "5000"], "--rope-freq-base"),
         (&["--rope-scale", "2"], "--rope-scale"),
-        (&["--override-kv", "llama.attention.layer_norm_rms_epsilon=float:0.001"], "--override-kv"),
         (&["--commitllm-window", "1"], "less than 30 seconds"),
         (&["--commitllm-ring", "1"], "the ring needs at least"),
         (&["--commitllm-ring", "2000000000"], "cannot allocate"),
@@ -142,6 +140,14 @@ fn an_option_that_changes_the_computation_stops_the_server() {
             Server::start(Command::new(built("bin/llama-server")), &smollm2("q8_0"), options, true).err().expect(cause);
         assert!(log.contains(cause), "{log}");
     }
+}
+
+#[test]
+fn a_server_whose_model_is_overridden_refuses_each_receipt() {
+    let server = Server::traced(&smollm2("q8_0"), &["--override-kv", "llama.attention.layer_norm_rms_epsilon=float:0.001"]);
+    let (status, error) = server.post_json(path_of(Route::Chat), &chat("Hi", json!({"commitllm": {"nonce": "00".repeat(32)}})));
+    assert!(status == 400 && error["error"]["message"] == "not supported: --override-kv", "{error}");
+    assert_eq!(server.post_json(path_of(Route::Chat), &chat("Hi", json!({"max_tokens": 2}))).0, 200);
 }
 
 #[test]
@@ -236,27 +242,4 @@ fn an_opening_takes_the_token_and_stays_within_the_budget() {
     let (status, opening) = server.post(OPEN, &body);
     assert!(status == 200 && server.post(OPEN, &body) == (200, opening));
     assert_eq!(server.post(OPEN, &verifier.challenge(&exchange, level).unwrap().1).0, 400);
-}
-
-#[test]
-fn the_directory_is_private_and_a_damaged_page_is_named() {
-    let (verifier, server) =
-        (verifier(&synthetic("mixed")), Server::traced(&synthetic("mixed"), &["--commitllm-ring", "8"]));
-    let state = server.folder.path().join("state");
-    for (name, mode) in [("", 0o700), ("ring", 0o600), ("signing.key", 0o600)] {
-        assert_eq!(state.join(name).metadata().unwrap().permissions().mode() & 0o777, mode, "{name}");
-    }
-    let second = Server::start(
-        Command::new(built("bin/llama-server")),
-        &synthetic("mixed"),
-        &["--commitllm", state.to_str().unwrap()],
-        false,
-    );
-    assert!(second.err().unwrap().contains("in use by another process"));
-
-    let exchange = server.ask(&verifier, &json!({"prompt": "Hello", "max_tokens": 2}));
-    server.assert_verifies(&verifier, &exchange, Level::Routine);
-    std::fs::File::options().write(true).open(state.join("ring")).unwrap().write_all_at(&vec![0; 4 << 20], 0).unwrap();
-    assert_eq!(server.audit(&verifier, &exchange, Level::Routine).code, Code::NoOpening);
-    assert!(server.log().contains("damaged"));
 }

@@ -2,23 +2,33 @@
 
 #![allow(dead_code, unused_imports, reason = "each of them uses a part")]
 
+mod daemon;
 mod dropped;
 mod figures;
 mod forger;
 mod inputs;
 mod leaning;
+mod meddler;
+mod proxy;
+mod remote;
 mod server;
 mod timing;
 mod trace;
+mod vectors;
 
+pub use daemon::*;
 pub use dropped::*;
 pub use figures::*;
 pub use forger::*;
 pub use inputs::*;
 pub use leaning::*;
+pub use meddler::*;
+pub use proxy::*;
+pub use remote::*;
 pub use server::*;
 pub use timing::*;
 pub use trace::*;
+pub use vectors::*;
 
 use commitllm::model::Model;
 use commitllm::verifier::{Key, Verifier};

@@ -1,11 +1,9 @@
-//! A real server, and a client for it.
+//! A real server.
 
-use super::{built, merged, quiet, scratch, template, verifier};
-use commitllm::spec::Route;
+use super::{Remote, built, merged, scratch, template, verifier};
 use commitllm::verifier::{Outcome, Verdict, Verifier};
 use commitllm::wire::{Challenge, Exchange, Extent, Level, SignedReceipt};
 use serde_json::{Value, json};
-use std::io::Read;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -14,7 +12,7 @@ use tempfile::TempDir;
 /// A llama-server on loopback, which stops when dropped.
 pub struct Server {
     child: Child,
-    pub url: String,
+    remote: Remote,
     /// Holds `log`, and `state` for `--commitllm`.
     pub folder: TempDir,
 }
@@ -61,15 +59,18 @@ impl Server {
         self.ask(verifier, &merged(body.clone(), json!({"cache_prompt": false})))
     }
 
-    /// Gives the log of a server that does not come up.
-    pub fn start(mut command: Command, model: &Path, options: &[&str], traced: bool) -> Result<Self, String> {
-        let folder = scratch();
+    /// Gives the log of a server that does not come up. Without a model, it is a router.
+    pub fn start(command: Command, model: &Path, options: &[&str], traced: bool) -> Result<Self, String> {
+        Self::start_in(scratch(), command, model, options, traced)
+    }
+
+    fn start_in(folder: TempDir, mut command: Command, model: &Path, options: &[&str], traced: bool) -> Result<Self, String> {
         let log = std::fs::File::create(folder.path().join("log")).unwrap();
         command
             .current_dir(folder.path())
             .env("TZ", "UTC")
-            .arg("-m")
-            .arg(model)
+            .env("LLAMA_CACHE", folder.path())
+            .args(["-m".as_ref(), model].iter().filter(|_| model != ""))
             .args(["--host", "127.0.0.1", "--port", "0", "--offline"])
             .args(options);
         if traced {
@@ -79,10 +80,10 @@ impl Server {
             }
         }
         let child = command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
-        let (mut server, start) = (Self { child, url: String::new(), folder }, Instant::now());
+        let (mut server, start) = (Self { child, remote: Remote::at(String::new()), folder }, Instant::now());
         while server.child.try_wait().unwrap().is_none() && start.elapsed() < Duration::from_secs(300) {
             if let Some((_, rest)) = server.log().split_once("listening on ") {
-                server.url = rest.lines().next().unwrap().trim().into();
+                server.remote.url = rest.lines().next().unwrap().trim().into();
                 if server.request("/health", None).0 == 200 {
                     return Ok(server);
                 }
@@ -96,81 +97,40 @@ impl Server {
         String::from_utf8_lossy(&std::fs::read(self.folder.path().join("log")).unwrap()).into()
     }
 
-    /// The status and body of a POST, or without a body of a GET.
-    pub fn request(&self, path: &str, body: Option<&[u8]>) -> (u16, impl Read + use<>) {
-        let agent: ureq::Agent = ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
-        let url = format!("{}{path}", self.url);
-        let response = body.map_or_else(
-            || agent.get(&url).call(),
-            |body| agent.post(&url).content_type("application/json").send(body),
-        );
-        let response = response.unwrap_or_else(|error| panic!("{error}\n{}", self.log()));
-        (response.status().as_u16(), response.into_body().into_reader())
+    pub fn kill(&mut self) {
+        self.child.kill().ok();
+        self.child.wait().ok();
     }
 
-    pub fn post(&self, path: &str, body: &[u8]) -> (u16, Vec<u8>) {
-        let ((status, mut reader), mut bytes) = (self.request(path, Some(body)), Vec::new());
-        reader.read_to_end(&mut bytes).unwrap();
-        (status, bytes)
+    /// Kills it, and starts another on its directory.
+    pub fn restart(mut self, model: &Path, options: &[&str]) -> Self {
+        self.kill();
+        let folder = std::mem::replace(&mut self.folder, scratch());
+        Self::start_in(folder, Command::new(built("bin/llama-server")), model, options, true).unwrap()
     }
 
-    pub fn post_json(&self, path: &str, body: &Value) -> (u16, Value) {
-        let (status, bytes) = self.post(path, body.to_string().as_bytes());
-        (status, serde_json::from_slice(&bytes).unwrap())
+    /// Its memory, apart from mapped files.
+    pub fn private_kib(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
     }
+}
 
-    /// Sends a body that already has its nonce.
-    pub fn send(&self, route: Route, request: Vec<u8>) -> Exchange {
-        let (status, response) = self.post(path_of(route), &request);
-        assert_eq!(status, 200, "{}", String::from_utf8_lossy(&response));
-        Exchange { route, request, response, received_at: commitllm::now() }
-    }
+impl std::ops::Deref for Server {
+    type Target = Remote;
 
-    pub fn ask(&self, verifier: &Verifier, body: &Value) -> Exchange {
-        let route = if body["prompt"].is_null() { Route::Chat } else { Route::Completion };
-        self.send(route, verifier.prepare(route, body.to_string().as_bytes()).unwrap())
-    }
-
-    pub fn open(&self, verifier: &Verifier, exchange: &Exchange, level: Level) -> (Challenge, Vec<u8>) {
-        let (challenge, body) = verifier.challenge(exchange, level).unwrap();
-        let (status, opening) = self.post(OPEN, &body);
-        assert_eq!(status, 200, "{}", String::from_utf8_lossy(&opening));
-        (challenge, opening)
-    }
-
-    pub fn audit(&self, verifier: &Verifier, exchange: &Exchange, level: Level) -> Verdict {
-        self.audit_with(verifier, exchange, &verifier.challenge(exchange, level).unwrap().0)
-    }
-
-    pub fn audit_with(&self, verifier: &Verifier, exchange: &Exchange, challenge: &Challenge) -> Verdict {
-        verifier.verify(exchange, challenge, self.answer(exchange, challenge), &quiet).unwrap()
-    }
-
-    pub fn answer(&self, exchange: &Exchange, challenge: &Challenge) -> impl Read + use<> {
-        let token = exchange.response().unwrap().ticket.unwrap().token;
-        self.request(OPEN, Some(&challenge.to_body(token))).1
-    }
-
-    /// Audits an honest response.
-    #[track_caller]
-    pub fn assert_verifies(&self, verifier: &Verifier, exchange: &Exchange, level: Level) -> Verdict {
-        let verdict = self.audit(verifier, exchange, level);
-        assert_honest(&verdict);
-        verdict
+    fn deref(&self) -> &Remote {
+        &self.remote
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        self.child.kill().ok();
-        self.child.wait().ok();
+        self.kill();
+        if std::thread::panicking() {
+            eprintln!("{}", Vec::from_iter(self.log().lines().rev().take(20)).join("\n"));
+        }
     }
-}
-
-pub const OPEN: &str = "/v1/commitllm/open";
-
-pub fn path_of(route: Route) -> &'static str {
-    if route == Route::Chat { "/v1/chat/completions" } else { "/v1/completions" }
 }
 
 /// A server with one of llama.cpp's chat templates, and a verifier that has pinned it.

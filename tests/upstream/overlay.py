@@ -30,7 +30,7 @@ ELSEWHERE = (
     "test_load_split_model",
     "test_router_remote_preset",
     "test_router_download",
-    "test_router_delete_model",
+    "test_router_delete",
     "test_router_incomplete_sidecars",
     "test_router_preset_model_sidecars",
     "test_router_local_preset_listing",

@@ -7,7 +7,8 @@ work=$PWD/build/upstream
 
 # passes SERVER TEST...: the tests that pass, a line each.
 passes() (
-    rm -rf "$work/tests" && cp -r build/llama.cpp/tools/server/tests "$work/tests" && cd "$work/tests" && mkdir -p tmp state
+    rm -rf "$work/tools" && mkdir -p "$work/tools/server" && cp -r build/llama.cpp/tools/server/tests "$work/tools/server"
+    cd "$work/tools/server/tests" && mkdir -p tmp state
     export LLAMA_SERVER_BIN_PATH=$COMMITLLM_BUILD/$1/llama-server LLAMA_CACHE=$PWD/tmp COMMITLLM_STATE=$PWD/state
     unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' - \
         pytest -p overlay -m 'not slow and not heavy' --timeout 60 -v --tb=short "${@:2}" >"$work/$1.log" 2>&1 || true
@@ -15,7 +16,7 @@ passes() (
     rm -rf state
 )
 
-mkdir -p "$work"
+mkdir -p "$work" && ln -sfn ../llama.cpp/models "$work/models"
 passes stock-bin unit >"$work/stock"
 passes bin "@$work/stock" >"$work/patched"
 echo "stock: $(tail -n 1 "$work/stock-bin.log" | tr -d =)"

@@ -1,0 +1,3 @@
+module commitllm
+
+go 1.24

@@ -1,0 +1,40 @@
+//! The frozen bundles as loose files, for languages that read no bundle.
+
+use super::quiet;
+use commitllm::replay::Profile;
+use commitllm::verifier::{Key, Verifier};
+use commitllm::wire::Bundle;
+use std::path::{Path, PathBuf};
+
+/// Writes a folder for each, with Rust's verdict in it, and returns those.
+pub fn write_vectors(folder: &Path) -> [PathBuf; 3] {
+    [("honest", "verifier"), ("faked-attention", "verifier"), ("cuda", "cuda")].map(|(name, key)| {
+        let read = |file| std::fs::read(format!("tests/samples/v1/{file}")).unwrap();
+        let (key, bundle) = (read(format!("{key}.key")), read(format!("{name}.bundle")));
+        let Bundle { exchange, challenge, opening, .. } = Bundle::decode(&bundle).unwrap();
+        let (mut verifier, challenge) = (Verifier::from_key(Key::decode(&key).unwrap()).unwrap(), challenge.unwrap());
+        verifier.policy.allowed_profile = Profile::GgmlCuda;
+        let verdict = serde_json::to_vec(&verifier.verify(&exchange, &challenge, opening, &quiet).unwrap()).unwrap();
+
+        let (own, received_at) = (folder.join(name), exchange.received_at.to_string());
+        std::fs::create_dir_all(&own).unwrap();
+        for (file, bytes) in [
+            ("key", &key[..]),
+            ("request", &exchange.request),
+            ("response", &exchange.response),
+            ("received_at", received_at.as_bytes()),
+            ("challenge", &challenge.to_body([0; 32])),
+            ("opening", opening),
+            ("verdict", &verdict),
+        ] {
+            std::fs::write(own.join(file), bytes).unwrap();
+        }
+        own
+    })
+}
+
+/// Writes a new key for a model.
+pub fn write_key(model: &Path, path: &Path) -> PathBuf {
+    std::fs::write(path, &*Key::generate(&super::weights(model), &quiet).unwrap().encode()).unwrap();
+    path.into()
+}
