@@ -64,7 +64,7 @@ demo: all test-engine
 stock-engine: | $(VENV)/ready $(SOURCE)/CMakeLists.txt
 	@scripts/engine.sh stock $(SOURCE) $(ENGINE)/stock build/stock-bin llama-server
 
-test-tools: $(TOOLS)/ready $(SDKS)/ready $(CACHE)/swift/usr/bin/swift | $(VENV)/ready
+test-tools: $(TOOLS)/ready $(SDKS)/ready $(CACHE)/swift/ready | $(VENV)/ready
 	@mkdir -p build
 	@ln -sfn $(TOOLS) build/tools && ln -sfn $(SDKS) build/sdks && ln -sfn $(CACHE)/swift build/swift && ln -sfn $(VENV) build/venv
 
@@ -151,10 +151,10 @@ $(SDKS)/ready:
 	touch $@
 
 # Debian's Swift, in a root of its own.
-$(CACHE)/swift/usr/bin/swift:
+$(CACHE)/swift/ready:
 	rm -rf $(CACHE)/swift $(CACHE)/swift.part
-	mmdebstrap --quiet --variant=apt --include=swiftlang,swiftlang-dev,pkg-config trixie $(CACHE)/swift.part
-	mv $(CACHE)/swift.part $(CACHE)/swift
+	mmdebstrap --quiet --variant=apt --include=swiftlang,swiftlang-dev,libc6-dev,libstdc++-14-dev,pkg-config trixie $(CACHE)/swift.part
+	mv $(CACHE)/swift.part $(CACHE)/swift && touch $@
 
 $(TOOLKIT)/bin/nvcc:
 	micromamba create -y -q -p $(TOOLKIT) -c conda-forge cuda-version=12.9 cuda-nvcc-tools cuda-nvcc-impl \

@@ -17,7 +17,7 @@ mapfile -t roots < <(grep -o '\bcl_[a-z_]*(' "$root/include/commitllm.h" | sed '
 "${AR:-ar}" crs "$work/libcommitllm.a" "$work/commitllm.o"
 "${CC:-cc}" -shared -s "-Wl,-soname,$soname,--gc-sections,-z,defs" "$work/commitllm.o" -lpthread -ldl -lm -o "$work/$soname"
 
-for file in commitllm.pc commitllmConfig.cmake commitllmConfigVersion.cmake; do
+for file in commitllm.pc commitllm-static.pc commitllmConfig.cmake commitllmConfigVersion.cmake; do
     text=$(<"$root/packaging/$file")
     text=${text//@PREFIX@/"${prefix// /\\ }"}
     echo "${text//@VERSION@/$version}" >"$work/$file"
@@ -25,5 +25,5 @@ done
 install -D -m 644 -t "$lib" "$work/libcommitllm.a" "$work/$soname"
 ln -sf "$soname" "$lib/libcommitllm.so"
 install -D -m 644 -t "$lib/../include" "$root/include/commitllm.h"
-install -D -m 644 -t "$lib/pkgconfig" "$work/commitllm.pc"
+install -D -m 644 -t "$lib/pkgconfig" "$work"/*.pc
 install -D -m 644 -t "$lib/cmake/commitllm" "$work"/*.cmake

@@ -43,7 +43,9 @@ impl Error {
             Self::Failed(_) => "server_error",
             Self::Busy(_) => "unavailable_error",
         };
-        serde_json::json!({"error": {"code": self.status(), "message": self.to_string(), "type": kind}}).to_string().into()
+        serde_json::json!({"error": {"code": self.status(), "message": self.to_string(), "type": kind}})
+            .to_string()
+            .into()
     }
 
     /// Adapts an I/O error so that it names its file.

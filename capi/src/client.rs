@@ -83,7 +83,18 @@ impl From<Action> for cl_action {
     fn from(action: Action) -> Self {
         use cl_action_kind::*;
         let [url, body, headers, release, report] = [(); 5].map(|()| cl_bytes::new([]));
-        let empty = Self { kind: CL_PASS, status: 0, url, body, headers, release, report, delay_ms: 0, timeout_ms: 0, opening_size: 0 };
+        let empty = Self {
+            kind: CL_PASS,
+            status: 0,
+            url,
+            body,
+            headers,
+            release,
+            report,
+            delay_ms: 0,
+            timeout_ms: 0,
+            opening_size: 0,
+        };
         match action {
             Action::Pass => empty,
             Action::Send(body) => Self { kind: CL_SEND, body: cl_bytes::new(body), ..empty },
@@ -139,7 +150,11 @@ pub unsafe extern "C" fn cl_client_new(
             let given = ffi::sized(config, &[], "config")?;
             let defaults = Settings::new(ffi::path(given.directory, "directory")?.into());
             let settings = Settings {
-                audit_rate: if given.audit_rate == 0.0 { defaults.audit_rate } else { given.audit_rate.clamp(0.0, f64::MAX) },
+                audit_rate: if given.audit_rate == 0.0 {
+                    defaults.audit_rate
+                } else {
+                    given.audit_rate.clamp(0.0, f64::MAX)
+                },
                 byte_budget: if given.byte_budget == 0 { defaults.byte_budget } else { given.byte_budget },
                 level: if given.level == 0 { defaults.level } else { level_of(given.level, 0, 0)? },
                 hold: given.hold,
@@ -182,7 +197,8 @@ pub unsafe extern "C" fn cl_call_new(
     // SAFETY: the caller's contract.
     unsafe {
         ffi::guard_into(action, || {
-            let (client, call, body) = (&ffi::shared(client, "client")?.0, ffi::output(call)?, ffi::slice(body, body_size, "body")?);
+            let (client, call, body) =
+                (&ffi::shared(client, "client")?.0, ffi::output(call)?, ffi::slice(body, body_size, "body")?);
             let (action, begun) = client.call(ffi::text(method, "method")?, ffi::text(url, "url")?, body);
             call.write(begun.map_or(std::ptr::null_mut(), |begun| ffi::handle(cl_call(begun))));
             Ok(action.into())
@@ -203,7 +219,9 @@ pub unsafe extern "C" fn cl_call_head(call: *mut cl_call, status: u32, begin_str
     // SAFETY: the caller's contract.
     unsafe {
         ffi::guard_into(begin_stream, || {
-            Ok(ffi::exclusive(call, "call")?.0.head(status.try_into().map_err(|_| Failure::argument("`status` is no HTTP status"))?))
+            Ok(ffi::exclusive(call, "call")?
+                .0
+                .head(status.try_into().map_err(|_| Failure::argument("`status` is no HTTP status"))?))
         })
     }
 }

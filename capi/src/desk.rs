@@ -60,10 +60,11 @@ pub unsafe extern "C" fn cl_desk_answer(
     unsafe {
         ffi::guard_into(answer, || {
             let (method, path) = (ffi::text(method, "method")?, ffi::path(path, "path")?.to_string_lossy());
-            let (status, json, opening) = match ffi::shared(desk, "desk")?.0.answer(method, &path, ffi::slice(body, body_size, "body")?) {
-                Answer::Json(status, json) => (status, json, std::ptr::null_mut()),
-                Answer::Opening(opening) => (200, Vec::new(), ffi::handle(cl_opening(*opening))),
-            };
+            let (status, json, opening) =
+                match ffi::shared(desk, "desk")?.0.answer(method, &path, ffi::slice(body, body_size, "body")?) {
+                    Answer::Json(status, json) => (status, json, std::ptr::null_mut()),
+                    Answer::Opening(opening) => (200, Vec::new(), ffi::handle(cl_opening(*opening))),
+                };
             Ok(cl_answer { status: status.into(), json: cl_bytes::new(json), opening })
         })
     }

@@ -94,13 +94,15 @@ struct Server {
 /// Sends the request, and shows a streamed reply as it comes.
 fn ask(server: &Server, request: Vec<u8>, stream: bool) -> Result<Exchange> {
     let waiting = (!stream).then(|| Bar::spinner("Waiting for the reply"));
-    let body = server.http.fetch(&server.endpoint.url(Route::Chat), &server.headers, request.clone(), None).map_err(|error| match error.downcast_ref() {
-        Some(Refusal { status: 400, message }) => match message.strip_prefix("not supported: ") {
-            Some(feature) => commitllm::Error::Unsupported(feature.into()).into(),
-            None => error,
+    let body = server.http.fetch(&server.endpoint.url(Route::Chat), &server.headers, request.clone(), None).map_err(
+        |error| match error.downcast_ref() {
+            Some(Refusal { status: 400, message }) => match message.strip_prefix("not supported: ") {
+                Some(feature) => commitllm::Error::Unsupported(feature.into()).into(),
+                None => error,
+            },
+            _ => error,
         },
-        _ => error,
-    })?;
+    )?;
     let mut body = BufReader::new(body.take(ResponseReader::LIMIT as u64 + 1));
     let (mut response, mut reader, mut start) = (Vec::new(), ResponseReader::new(Route::Chat), 0);
     while body.read_until(b'\n', &mut response).context("the response broke off")? > 0 {

@@ -40,7 +40,8 @@ pub fn describe(error: reqwest::Error) -> String {
 impl Http {
     pub fn new() -> Result<Self> {
         // llama-server closes an idle connection after five seconds, and until then spends a thread on it.
-        let builder = Client::builder().redirect(reqwest::redirect::Policy::none()).pool_idle_timeout(Duration::from_secs(2));
+        let builder =
+            Client::builder().redirect(reqwest::redirect::Policy::none()).pool_idle_timeout(Duration::from_secs(2));
         Ok(Self(builder.connect_timeout(Duration::from_secs(30)).build()?))
     }
 
@@ -50,7 +51,13 @@ impl Http {
 
     /// Sends a JSON body and blocks, as reading the answer does too. With a `timeout` for both, the answer has a minute
     /// to begin.
-    pub fn fetch(&self, url: &str, headers: &HeaderMap, body: Vec<u8>, timeout: Option<Duration>) -> Result<impl Read + use<>> {
+    pub fn fetch(
+        &self,
+        url: &str,
+        headers: &HeaderMap,
+        body: Vec<u8>,
+        timeout: Option<Duration>,
+    ) -> Result<impl Read + use<>> {
         let request = timeout.into_iter().fold(self.post(url, headers, body), RequestBuilder::timeout);
         let patience = timeout.map_or(Duration::MAX, |_| commitllm::client::PATIENCE);
         let response = RUNTIME.block_on(async { tokio::time::timeout(patience, request.send()).await });

@@ -47,7 +47,9 @@ pub fn run(Options { model, output, count, force }: &Options, json: bool) -> Res
     let (identity, output, size) = (hex::encode(model.description().identity), output.display(), bytes as f64 / 1e6);
     report::print(&match (json, count) {
         (true, _) => format!("{}\n", json!({"model": identity, "bytes": bytes, "count": paths.len()})),
-        (false, None) => format!("Wrote {output} ({size:.1} MB) for the model {identity}.\nKeep it secret from the provider.\n"),
+        (false, None) => {
+            format!("Wrote {output} ({size:.1} MB) for the model {identity}.\nKeep it secret from the provider.\n")
+        }
         (false, Some(count)) => format!(
             "Wrote {count} keys of {size:.1} MB to {output} for the model {identity}.\nKeep them secret from the provider.\n"
         ),

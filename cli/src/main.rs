@@ -99,8 +99,12 @@ fn run(Cli { command, json }: Cli) -> Result<ExitCode> {
     match command {
         Command::Keygen(options) => done(keygen::run(&options, json)),
         Command::Inspect { file } => done(inspect::run(&file, json)),
-        Command::Chat(options) => chat::run(&options, json).and_then(|(verdict, is_shown)| report::verdict(&verdict, json, is_shown)),
-        Command::Verify { bundle, trust, html } => report::verdict(&verify(&bundle, &trust, html.as_deref())?, json, false),
+        Command::Chat(options) => {
+            chat::run(&options, json).and_then(|(verdict, is_shown)| report::verdict(&verdict, json, is_shown))
+        }
+        Command::Verify { bundle, trust, html } => {
+            report::verdict(&verify(&bundle, &trust, html.as_deref())?, json, false)
+        }
         Command::Proxy(options) => done(proxy::run(&options)),
         Command::Providers(options) => done(proxy::providers(&options, json)),
         Command::ServeAudits(options) => done(fleet::serve(&options)),

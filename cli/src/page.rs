@@ -12,7 +12,8 @@ const TEMPLATE: &str = include_str!("page.html");
 
 fn render(context: &Value) -> Result<String> {
     let mut environment = Environment::new();
-    let time = |seconds: i64, form: &str| jiff::Timestamp::from_second(seconds).unwrap_or_default().strftime(form).to_string();
+    let time =
+        |seconds: i64, form: &str| jiff::Timestamp::from_second(seconds).unwrap_or_default().strftime(form).to_string();
     environment.add_filter("time", time);
     environment.add_filter("printable", crate::report::printable);
     Ok(environment.render_named_str("page.html", TEMPLATE, minijinja::value::Serde(context))?)
@@ -34,10 +35,18 @@ pub fn write_audit(path: &Path, verdict: &Verdict, coverage: Option<&Coverage>) 
     let page = render(&json!({"shown": {"verdict": verdict, "coverage": coverage}}))?;
     let (mark, mut start) = (&TEMPLATE.as_bytes()[..TEMPLATE.find("<title>").unwrap_or(0)], Vec::new());
     if path.is_file() {
-        std::fs::File::open(path).and_then(|file| file.take(mark.len() as u64).read_to_end(&mut start)).with_context(|| path.display().to_string())?;
-        ensure!(start.is_empty() || start == mark, "{} exists and is not a page of this command's; choose another name", path.display());
+        std::fs::File::open(path)
+            .and_then(|file| file.take(mark.len() as u64).read_to_end(&mut start))
+            .with_context(|| path.display().to_string())?;
+        ensure!(
+            start.is_empty() || start == mark,
+            "{} exists and is not a page of this command's; choose another name",
+            path.display()
+        );
     }
     let mut options = std::fs::File::options();
-    let file = std::os::unix::fs::OpenOptionsExt::mode(options.write(true).create(true).truncate(true), 0o600).open(path);
-    file.and_then(|mut file| file.write_all(page.as_bytes())).with_context(|| format!("cannot write {}", path.display()))
+    let file =
+        std::os::unix::fs::OpenOptionsExt::mode(options.write(true).create(true).truncate(true), 0o600).open(path);
+    file.and_then(|mut file| file.write_all(page.as_bytes()))
+        .with_context(|| format!("cannot write {}", path.display()))
 }

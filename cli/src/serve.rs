@@ -18,17 +18,24 @@ pub fn parse_address(text: &str) -> Result<SocketAddr> {
 }
 
 pub fn json(status: u16, body: Vec<u8>) -> Response {
-    (StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), [(CONTENT_TYPE, "application/json")], body).into_response()
+    (StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), [(CONTENT_TYPE, "application/json")], body)
+        .into_response()
 }
 
 pub fn error(status: u16, message: &str) -> Response {
-    json(status, serde_json::json!({"error": {"code": status, "message": message, "type": "invalid_request_error"}}).to_string().into())
+    json(
+        status,
+        serde_json::json!({"error": {"code": status, "message": message, "type": "invalid_request_error"}})
+            .to_string()
+            .into(),
+    )
 }
 
 /// Serves until SIGTERM, and then ends the responses under way.
 pub fn run(address: SocketAddr, router: Router) -> Result<()> {
     RUNTIME.block_on(async {
-        let listener = tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+        let listener =
+            tokio::net::TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
         let mut stop = signal(SignalKind::terminate())?;
         log(format_args!("listening on http://{}", listener.local_addr()?));
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));

@@ -41,16 +41,18 @@ impl Trust {
     pub fn verifier(&self) -> Result<Verifier> {
         match (&self.key, &self.model) {
             (Some(path), _) => self.demands.verifier(path),
-            (None, model) => {
-                self.demands.on(Verifier::from_model(files::model(model.as_deref().context("name a --key or a --model")?)?))
-            }
+            (None, model) => self
+                .demands
+                .on(Verifier::from_model(files::model(model.as_deref().context("name a --key or a --model")?)?)),
         }
     }
 }
 
 impl Demands {
     pub fn verifier(&self, key: &Path) -> Result<Verifier> {
-        self.on(Key::decode(&files::map(key)?).and_then(Verifier::from_key).with_context(|| key.display().to_string())?)
+        self.on(Key::decode(&files::map(key)?)
+            .and_then(Verifier::from_key)
+            .with_context(|| key.display().to_string())?)
     }
 
     fn on(&self, mut verifier: Verifier) -> Result<Verifier> {

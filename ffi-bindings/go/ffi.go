@@ -5,7 +5,7 @@
 package commitllm
 
 /*
-#cgo pkg-config: commitllm
+#cgo pkg-config: commitllm-static
 #include <stdlib.h>
 #include <commitllm.h>
 */
@@ -31,6 +31,9 @@ var (
 	ErrFailed      = errors.New("commitllm: failed")
 	ErrClosed      = errors.New("commitllm: closed")
 )
+
+// status is a cl_status.
+type status = uint32
 
 type failure struct {
 	kind    error
@@ -69,17 +72,17 @@ func (a *arguments) optional(text string) *C.char {
 }
 
 // call stays on one thread, since that is where the library keeps the message of an error.
-func call(function func(*arguments) C.cl_status) error {
+func call(function func(*arguments) status) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var lent arguments
 	defer lent.Unpin()
-	status := function(&lent)
-	if lent.err != nil || status == C.CL_OK {
+	code := function(&lent)
+	if lent.err != nil || code == C.CL_OK {
 		return lent.err
 	}
 	kinds := []error{nil, ErrArgument, ErrInvalid, ErrUnsupported, ErrBusy, ErrNotFound, ErrFailed}
-	return failure{kinds[min(int(status), len(kinds)-1)], C.GoString(C.cl_last_error())}
+	return failure{kinds[min(int(code), len(kinds)-1)], C.GoString(C.cl_last_error())}
 }
 
 func view(owned C.cl_bytes) []byte {
@@ -93,43 +96,44 @@ func take(owned *C.cl_bytes) []byte {
 
 // handle owns something of the library's. Closing it waits for the calls that use it.
 type handle[T any] struct {
-	lock    sync.RWMutex
-	pointer *T
-	free    func(*T)
-	cleanup runtime.Cleanup
+	lock     sync.RWMutex
+	pointer  T
+	free     func(T)
+	cleanup  runtime.Cleanup
+	isClosed bool
 }
 
-func own[T any](pointer *T, free func(*T)) *handle[T] {
+func own[T any](pointer T, free func(T)) *handle[T] {
 	owner := &handle[T]{pointer: pointer, free: free}
 	owner.cleanup = runtime.AddCleanup(owner, free, pointer)
 	return owner
 }
 
-func (h *handle[T]) under(lock sync.Locker, function func(*arguments, *T) C.cl_status) error {
+func (h *handle[T]) under(lock sync.Locker, function func(*arguments, T) status) error {
 	lock.Lock()
 	defer lock.Unlock()
-	if h.pointer == nil {
+	if h.isClosed {
 		return ErrClosed
 	}
-	return call(func(a *arguments) C.cl_status { return function(a, h.pointer) })
+	return call(func(a *arguments) status { return function(a, h.pointer) })
 }
 
-func (h *handle[T]) shared(function func(*arguments, *T) C.cl_status) error {
+func (h *handle[T]) shared(function func(*arguments, T) status) error {
 	return h.under(h.lock.RLocker(), function)
 }
 
-func (h *handle[T]) exclusive(function func(*arguments, *T) C.cl_status) error {
+func (h *handle[T]) exclusive(function func(*arguments, T) status) error {
 	return h.under(&h.lock, function)
 }
 
 // end hands the pointer to a function that frees it, unless that has been done.
-func (h *handle[T]) end(free func(*T)) error {
+func (h *handle[T]) end(free func(T)) error {
 	h.lock.Lock()
 	defer h.lock.Unlock()
-	if h.pointer != nil {
+	if !h.isClosed {
 		h.cleanup.Stop()
 		free(h.pointer)
-		h.pointer = nil
+		h.isClosed = true
 	}
 	return nil
 }

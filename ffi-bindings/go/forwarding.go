@@ -18,7 +18,7 @@ import (
 )
 
 type action struct {
-	kind                           C.cl_action_kind
+	kind                           uint32
 	status                         int
 	url                            string
 	body, headers, release, report []byte
@@ -95,7 +95,9 @@ func (f *forwarding) relay(body []byte) (broken, err error) {
 		}
 	}
 	var isStream C.bool
-	err = call(func(*arguments) C.cl_status { return C.cl_call_head(f.call, C.uint32_t(response.StatusCode), &isStream) })
+	err = call(func(*arguments) status {
+		return C.cl_call_head(f.call, C.uint32_t(response.StatusCode), &isStream)
+	})
 	if isStream {
 		f.begin(http.StatusOK, map[string]string{"Content-Type": "text/event-stream"})
 	}
@@ -103,7 +105,9 @@ func (f *forwarding) relay(body []byte) (broken, err error) {
 		var count int
 		var passed C.cl_bytes
 		count, broken = response.Body.Read(buffer)
-		err = call(func(a *arguments) C.cl_status { return C.cl_call_feed(f.call, a.bytes(buffer), C.size_t(count), &passed, &wantsMore) })
+		err = call(func(a *arguments) status {
+			return C.cl_call_feed(f.call, a.bytes(buffer), C.size_t(count), &passed, &wantsMore)
+		})
 		f.body.write(take(&passed))
 	}
 	if broken == io.EOF {
@@ -112,9 +116,9 @@ func (f *forwarding) relay(body []byte) (broken, err error) {
 	return broken, err
 }
 
-func (f *forwarding) next(function func(*arguments, *C.cl_action) C.cl_status) (action, error) {
+func (f *forwarding) next(function func(*arguments, *C.cl_action) status) (action, error) {
 	var next C.cl_action
-	err := call(func(a *arguments) C.cl_status { return function(a, &next) })
+	err := call(func(a *arguments) status { return function(a, &next) })
 	return takeAction(&next), err
 }
 
@@ -127,7 +131,9 @@ func (f *forwarding) send(body []byte) (action, error) {
 		f.report(Report{Result: string(Unaudited), Message: "the application left before the receipt came"})
 		return action{}, err
 	}
-	return f.next(func(a *arguments, next *C.cl_action) C.cl_status { return C.cl_call_end(f.call, a.optional(cause(broken)), next) })
+	return f.next(func(a *arguments, next *C.cl_action) status {
+		return C.cl_call_end(f.call, a.optional(cause(broken)), next)
+	})
 }
 
 // audit is no part of the application's context, and ends early only with the transport.
@@ -150,11 +156,11 @@ func (f *forwarding) audit(attempt action) (action, error) {
 	if f.life.Err() != nil {
 		return action{}, ErrClosed
 	}
-	return f.next(func(a *arguments, next *C.cl_action) C.cl_status {
+	return f.next(func(a *arguments, next *C.cl_action) status {
 		if missing != nil {
 			return C.cl_call_opening(f.call, nil, nil, a.text(cause(missing)), next)
 		}
-		return reading(response.Body, func(read C.cl_reader, source unsafe.Pointer) C.cl_status {
+		return reading(response.Body, func(read C.cl_reader, source unsafe.Pointer) status {
 			return C.cl_call_opening(f.call, read, source, nil, next)
 		})
 	})

@@ -54,7 +54,7 @@ type Report struct {
 // Transport gives any OpenAI client what `commitllm proxy` gives, for any number of providers. A response that is
 // rejected or unsupported becomes HTTP 422, or an error event that ends its stream.
 type Transport struct {
-	handle   *handle[C.cl_client]
+	handle   *handle[*C.cl_client]
 	base     http.RoundTripper
 	onReport func(Report)
 	// Audits go on when their application has left, and end with this.
@@ -78,12 +78,12 @@ func NewTransport(config Config) (*Transport, error) {
 			verifier.handle.lock.RLock()
 			defer verifier.handle.lock.RUnlock()
 		}
-		if verifier == nil || verifier.handle.pointer == nil {
+		if verifier == nil || verifier.handle.isClosed {
 			return nil, ErrClosed
 		}
 	}
 	var made *C.cl_client
-	err := call(func(a *arguments) C.cl_status {
+	err := call(func(a *arguments) status {
 		var models []C.cl_client_model
 		for name, verifier := range config.Verifiers {
 			models = append(models, C.cl_client_model{name: a.text(name), verifier: verifier.handle.pointer})
@@ -117,7 +117,7 @@ func (t *Transport) Close() error {
 
 // Clear forgets a provider's refusal and its signing key.
 func (t *Transport) Clear(url string) error {
-	return t.handle.shared(func(a *arguments, client *C.cl_client) C.cl_status { return C.cl_client_clear(client, a.text(url)) })
+	return t.handle.shared(func(a *arguments, client *C.cl_client) status { return C.cl_client_clear(client, a.text(url)) })
 }
 
 // RoundTrip implements [http.RoundTripper].
@@ -132,7 +132,7 @@ func (t *Transport) RoundTrip(request *http.Request) (*http.Response, error) {
 	}
 	var begun *C.cl_call
 	var first C.cl_action
-	err := t.handle.shared(func(a *arguments, client *C.cl_client) C.cl_status {
+	err := t.handle.shared(func(a *arguments, client *C.cl_client) status {
 		return C.cl_call_new(client, a.text(request.Method), a.text(request.URL.String()), a.bytes(body), C.size_t(len(body)), &begun, &first)
 	})
 	if err != nil {

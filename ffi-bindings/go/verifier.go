@@ -119,7 +119,7 @@ func (a *arguments) exchange(e Exchange) *C.cl_exchange {
 // openings for it, so give each install of an app its own.
 func Keygen(modelPath string, count int) ([][]byte, error) {
 	made := make([]C.cl_bytes, C.CL_MAX_KEYS)
-	err := call(func(a *arguments) C.cl_status { return C.cl_keygen_many(a.text(modelPath), C.size_t(count), &made[0]) })
+	err := call(func(a *arguments) status { return C.cl_keygen_many(a.text(modelPath), C.size_t(count), &made[0]) })
 	if err != nil {
 		return nil, err
 	}
@@ -131,11 +131,11 @@ func Keygen(modelPath string, count int) ([][]byte, error) {
 }
 
 // Verifier checks the responses of one model.
-type Verifier struct{ handle *handle[C.cl_verifier] }
+type Verifier struct{ handle *handle[*C.cl_verifier] }
 
-func newVerifier(create func(*arguments, **C.cl_verifier) C.cl_status) (*Verifier, error) {
+func newVerifier(create func(*arguments, **C.cl_verifier) status) (*Verifier, error) {
 	var made *C.cl_verifier
-	if err := call(func(a *arguments) C.cl_status { return create(a, &made) }); err != nil {
+	if err := call(func(a *arguments) status { return create(a, &made) }); err != nil {
 		return nil, err
 	}
 	return &Verifier{own(made, func(v *C.cl_verifier) { C.cl_verifier_free(v) })}, nil
@@ -143,14 +143,14 @@ func newVerifier(create func(*arguments, **C.cl_verifier) C.cl_status) (*Verifie
 
 // NewVerifier makes a verifier from a key.
 func NewVerifier(key []byte, policy Policy) (*Verifier, error) {
-	return newVerifier(func(a *arguments, made **C.cl_verifier) C.cl_status {
+	return newVerifier(func(a *arguments, made **C.cl_verifier) status {
 		return C.cl_verifier_from_key(a.bytes(key), C.size_t(len(key)), a.policy(policy), made)
 	})
 }
 
 // NewVerifierFromModel makes a verifier that uses the weights, and needs no secret.
 func NewVerifierFromModel(modelPath string, policy Policy) (*Verifier, error) {
-	return newVerifier(func(a *arguments, made **C.cl_verifier) C.cl_status {
+	return newVerifier(func(a *arguments, made **C.cl_verifier) status {
 		return C.cl_verifier_from_model(a.text(modelPath), a.policy(policy), made)
 	})
 }
@@ -161,15 +161,15 @@ func (v *Verifier) Close() error { return v.handle.close() }
 // Prepare completes an OpenAI-style body with a nonce and every setting that it leaves open. POST the result.
 func (v *Verifier) Prepare(route Route, body []byte) ([]byte, error) {
 	var request C.cl_bytes
-	err := v.handle.shared(func(a *arguments, verifier *C.cl_verifier) C.cl_status {
+	err := v.handle.shared(func(a *arguments, verifier *C.cl_verifier) status {
 		return C.cl_prepare(verifier, C.uint32_t(route), a.bytes(body), C.size_t(len(body)), &request)
 	})
 	return take(&request), err
 }
 
-func (v *Verifier) judge(function func(*arguments, *C.cl_verifier, *C.cl_verdict) C.cl_status) (verdict Verdict, err error) {
+func (v *Verifier) judge(function func(*arguments, *C.cl_verifier, *C.cl_verdict) status) (verdict Verdict, err error) {
 	var found C.cl_verdict
-	if err = v.handle.shared(func(a *arguments, verifier *C.cl_verifier) C.cl_status { return function(a, verifier, &found) }); err == nil {
+	if err = v.handle.shared(func(a *arguments, verifier *C.cl_verifier) status { return function(a, verifier, &found) }); err == nil {
 		err = verdict.UnmarshalJSON(take(&found.json))
 	}
 	return verdict, err
@@ -177,7 +177,7 @@ func (v *Verifier) judge(function func(*arguments, *C.cl_verifier, *C.cl_verdict
 
 // Check holds a response to its receipt alone. At best that gives Unaudited.
 func (v *Verifier) Check(exchange Exchange) (Verdict, error) {
-	return v.judge(func(a *arguments, verifier *C.cl_verifier, verdict *C.cl_verdict) C.cl_status {
+	return v.judge(func(a *arguments, verifier *C.cl_verifier, verdict *C.cl_verdict) status {
 		return C.cl_check(verifier, a.exchange(exchange), verdict)
 	})
 }
@@ -194,7 +194,7 @@ func (v *Verifier) ChallengeRange(exchange Exchange, start, end uint32) ([]byte,
 
 func (v *Verifier) challenge(exchange Exchange, level Level, start, end uint32) ([]byte, error) {
 	var challenge C.cl_bytes
-	err := v.handle.shared(func(a *arguments, verifier *C.cl_verifier) C.cl_status {
+	err := v.handle.shared(func(a *arguments, verifier *C.cl_verifier) status {
 		return C.cl_challenge(verifier, a.exchange(exchange), C.uint32_t(level), C.uint32_t(start), C.uint32_t(end), &challenge)
 	})
 	return take(&challenge), err
@@ -203,7 +203,7 @@ func (v *Verifier) challenge(exchange Exchange, level Level, start, end uint32) 
 // OpeningSize is the most bytes that the opening for a challenge can have, within a few percent of its size.
 func (v *Verifier) OpeningSize(exchange Exchange, challenge []byte) (uint64, error) {
 	var size C.uint64_t
-	err := v.handle.shared(func(a *arguments, verifier *C.cl_verifier) C.cl_status {
+	err := v.handle.shared(func(a *arguments, verifier *C.cl_verifier) status {
 		return C.cl_opening_size(verifier, a.exchange(exchange), a.bytes(challenge), C.size_t(len(challenge)), &size)
 	})
 	return uint64(size), err
@@ -211,7 +211,7 @@ func (v *Verifier) OpeningSize(exchange Exchange, challenge []byte) (uint64, err
 
 // Verify checks a response and the opening that a challenge asked for. If none came, pass nil.
 func (v *Verifier) Verify(exchange Exchange, challenge, opening []byte) (Verdict, error) {
-	return v.judge(func(a *arguments, verifier *C.cl_verifier, verdict *C.cl_verdict) C.cl_status {
+	return v.judge(func(a *arguments, verifier *C.cl_verifier, verdict *C.cl_verdict) status {
 		return C.cl_verify(verifier, a.exchange(exchange), a.bytes(challenge), C.size_t(len(challenge)), a.bytes(opening), C.size_t(len(opening)), verdict)
 	})
 }
@@ -229,7 +229,7 @@ func (r contextReader) Read(buffer []byte) (int, error) {
 }
 
 // reading lends a reader to C for the time of a call.
-func reading(source io.Reader, function func(C.cl_reader, unsafe.Pointer) C.cl_status) C.cl_status {
+func reading(source io.Reader, function func(C.cl_reader, unsafe.Pointer) status) status {
 	lent := cgo.NewHandle(source)
 	defer lent.Delete()
 	return function(C.cl_reader(C.commitllmRead), unsafe.Pointer(&lent))
@@ -237,8 +237,8 @@ func reading(source io.Reader, function func(C.cl_reader, unsafe.Pointer) C.cl_s
 
 // VerifyStream is Verify for an opening too large to hold. If ctx ends first, it gives ctx's error and accuses nobody.
 func (v *Verifier) VerifyStream(ctx context.Context, exchange Exchange, challenge []byte, opening io.Reader) (Verdict, error) {
-	verdict, err := v.judge(func(a *arguments, verifier *C.cl_verifier, verdict *C.cl_verdict) C.cl_status {
-		return reading(contextReader{ctx, opening}, func(read C.cl_reader, source unsafe.Pointer) C.cl_status {
+	verdict, err := v.judge(func(a *arguments, verifier *C.cl_verifier, verdict *C.cl_verdict) status {
+		return reading(contextReader{ctx, opening}, func(read C.cl_reader, source unsafe.Pointer) status {
 			return C.cl_verify_stream(verifier, a.exchange(exchange), a.bytes(challenge), C.size_t(len(challenge)), read, source, verdict)
 		})
 	})

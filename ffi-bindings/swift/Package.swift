@@ -7,7 +7,7 @@ let framework = "CCommitLLM.xcframework"
 let library: Target =
   FileManager.default.fileExists(atPath: "\(Context.packageDirectory)/\(framework)")
   ? .binaryTarget(name: "CCommitLLM", path: framework)
-  : .systemLibrary(name: "CCommitLLM", pkgConfig: "commitllm")
+  : .systemLibrary(name: "CCommitLLM", pkgConfig: "commitllm-static")
 
 let package = Package(
   name: "CommitLLM",

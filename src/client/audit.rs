@@ -91,12 +91,18 @@ impl Audit {
         self.opening = self.keep_in.as_ref().map(|folder| tempfile::spooled_tempfile_in(64 << 20, folder));
         let verdict = match answer {
             Ok(source) => {
-                let mut opening = Tee { source: BufReader::with_capacity(1 << 16, source), copy: self.opening.as_mut(), written: Ok(()) };
+                let mut opening = Tee {
+                    source: BufReader::with_capacity(1 << 16, source),
+                    copy: self.opening.as_mut(),
+                    written: Ok(()),
+                };
                 let verdict = verifier.verify(exchange, &self.challenge, &mut opening, progress)?;
                 opening.written.map_err(|error| Error::Failed(format!("cannot keep the opening: {error}")))?;
                 verdict
             }
-            Err(cause) => verifier.check(exchange)?.overrule(Code::NoOpening, format!("the provider gave no opening: {cause}")),
+            Err(cause) => {
+                verifier.check(exchange)?.overrule(Code::NoOpening, format!("the provider gave no opening: {cause}"))
+            }
         };
         // What the provider did not sign may have been cut or changed on its way.
         if verdict.verdict != Outcome::Rejected || verdict.evidence {
@@ -106,7 +112,11 @@ impl Audit {
         let left = Duration::from_secs(self.open_until.saturating_sub(crate::now()));
         if left.is_zero() {
             let is_late = self.watch.was_held_up(self.began.max(self.open_until.saturating_sub(MIN_WINDOW)));
-            return Ok(Some(if is_late { Verdict { message: LATE.into(), ..verifier.check(exchange)? } } else { verdict }));
+            return Ok(Some(if is_late {
+                Verdict { message: LATE.into(), ..verifier.check(exchange)? }
+            } else {
+                verdict
+            }));
         }
         let longest = (left / 20).clamp(Duration::from_secs(1), PATIENCE);
         self.attempt.delay = (2 * self.attempt.delay).clamp(Duration::from_millis(100), longest);

@@ -80,7 +80,15 @@ impl From<Delivery> for Action {
 
 impl Report {
     fn new(provider: &str, result: Tally, message: String) -> Self {
-        Self { result, message, provider: provider.into(), time: crate::now(), verdict: None, bundle: None, coverage: None }
+        Self {
+            result,
+            message,
+            provider: provider.into(),
+            time: crate::now(),
+            verdict: None,
+            bundle: None,
+            coverage: None,
+        }
     }
 }
 
@@ -104,7 +112,9 @@ impl Call {
         }
         match call.verifier.prepare(route, body) {
             Ok(request) => call.exchange.request = request,
-            Err(error @ Error::Unsupported(_)) => return Ok((call.conclude(call.verifier.refusal(Code::Feature, error))?, None)),
+            Err(error @ Error::Unsupported(_)) => {
+                return Ok((call.conclude(call.verifier.refusal(Code::Feature, error))?, None));
+            }
             Err(error) => return Err(error),
         }
         Ok((Action::Send(call.exchange.request.clone()), Some(call)))
@@ -133,13 +143,18 @@ impl Call {
         self.exchange.received_at = crate::now();
         let broken = failure.map(brief).or_else(|| self.relay.as_ref()?.breakage());
         let ended = match (self.status, broken) {
-            (None, cause) => Ok(self.fail(502, Tally::Failed, format!("cannot reach the provider: {}", cause.unwrap_or_default()))),
+            (None, cause) => {
+                Ok(self.fail(502, Tally::Failed, format!("cannot reach the provider: {}", cause.unwrap_or_default())))
+            }
             (Some(200), None) => self.check(),
             // What follows the receipt does not matter.
             (Some(200), Some(_)) if self.exchange.ticket().is_ok() => self.check(),
-            (Some(200), Some(cause)) => Ok(self.fail(502, Tally::Aborted, format!("the provider broke off its reply: {cause}"))),
+            (Some(200), Some(cause)) => {
+                Ok(self.fail(502, Tally::Aborted, format!("the provider broke off its reply: {cause}")))
+            }
             (Some(status @ 400..600), _) => {
-                let report = Report::new(&self.endpoint.base, Tally::Failed, format!("the provider answered HTTP {status}"));
+                let report =
+                    Report::new(&self.endpoint.base, Tally::Failed, format!("the provider answered HTTP {status}"));
                 Ok(Delivery::new(status, false, std::mem::take(&mut self.exchange.response), report).into())
             }
             (Some(status), _) => Ok(self.fail(502, Tally::Failed, format!("the provider answered HTTP {status}"))),
@@ -162,7 +177,9 @@ impl Call {
 
     /// The client's own failure is not retried either, since it may have come between a cheat and its audit.
     fn or_failure(&self, action: Result<Action>) -> Action {
-        action.unwrap_or_else(|error| self.fail(UNPROCESSABLE, Tally::Failed, format!("the response was not checked: {error}")))
+        action.unwrap_or_else(|error| {
+            self.fail(UNPROCESSABLE, Tally::Failed, format!("the response was not checked: {error}"))
+        })
     }
 
     fn fail(&self, status: u16, result: Tally, message: String) -> Action {
@@ -174,7 +191,8 @@ impl Call {
         Ok(self.client.ledger.refusal(provider)?.map(|refusal| {
             let cause = refusal["message"].as_str().unwrap_or("it was rejected");
             let message = format!("{provider} is refused until you clear it, because of an earlier response: {cause}");
-            Delivery::error(UNPROCESSABLE, self.has_begun, Report::new(provider, Tally::Refused, message), &refusal).into()
+            Delivery::error(UNPROCESSABLE, self.has_begun, Report::new(provider, Tally::Refused, message), &refusal)
+                .into()
         }))
     }
 
@@ -191,7 +209,8 @@ impl Call {
         };
         let pinned = self.client.ledger.pin(provider, &signer)?;
         if pinned != signer {
-            return self.conclude(verdict.overrule(Code::Signer, format!("this provider has signed with {pinned} until now")));
+            return self
+                .conclude(verdict.overrule(Code::Signer, format!("this provider has signed with {pinned} until now")));
         }
         if is_late {
             return self.conclude(Verdict { message: LATE.into(), ..verdict });
@@ -235,7 +254,8 @@ impl Call {
         if matches!(verdict.verdict, Outcome::Verified | Outcome::Unaudited) {
             body = self.relay.take().map_or_else(|| relay::whole(response, word), |relay| relay.rest(response, word));
             if body.is_none() {
-                verdict = verdict.overrule(Code::Response, "the response does not have the form that the request asks for");
+                verdict =
+                    verdict.overrule(Code::Response, "the response does not have the form that the request asks for");
             }
         }
         let (audit, result) = (self.audit.as_ref().map(|(audit, _)| &audit.challenge), Tally::from(verdict.verdict));
@@ -251,7 +271,9 @@ impl Call {
         }
         let ticket = self.exchange.response()?.ticket.expect("its receipt holds");
         let mut delivery = Delivery::new(200, is_stream, body, report);
-        delivery.headers.extend([(VERDICT, word.into()), ("x-receipt-id", ReceiptId::from_token(&ticket.token).to_string())]);
+        delivery
+            .headers
+            .extend([(VERDICT, word.into()), ("x-receipt-id", ReceiptId::from_token(&ticket.token).to_string())]);
         delivery.release = Some((self.endpoint.release_url(), ticket.release_body()));
         Ok(delivery.into())
     }
@@ -260,7 +282,8 @@ impl Call {
     fn withhold(&mut self, mut report: Report) -> Action {
         if report.result == Tally::Rejected {
             let (ledger, audit) = (&self.client.ledger, self.audit.as_mut().map(|(audit, _)| audit));
-            let saved = ledger.save_bundle(|file| BundleWriter::save(file, &self.verifier, &self.exchange, audit).map(drop));
+            let saved =
+                ledger.save_bundle(|file| BundleWriter::save(file, &self.verifier, &self.exchange, audit).map(drop));
             report.bundle = saved.as_ref().ok().map(|path| path.display().to_string());
             if let Err(error) = ledger.refuse(&self.endpoint.base, report.without_text()).and(saved) {
                 report.message += &format!(" (this could not be saved: {error})");

@@ -57,7 +57,13 @@ mod tests {
     #[test]
     fn a_url_works_as_people_write_it() {
         let base = |url| Endpoint::parse(url).map(|endpoint| endpoint.base);
-        for url in ["http://host:1", "HTTP://Host:1/", "http://me:secret@host:1/v1", " host:1/v1/ ", "host:1/v1/chat/completions?key=a"] {
+        for url in [
+            "http://host:1",
+            "HTTP://Host:1/",
+            "http://me:secret@host:1/v1",
+            " host:1/v1/ ",
+            "host:1/v1/chat/completions?key=a",
+        ] {
             assert_eq!(base(url).unwrap(), "http://host:1/v1", "{url}");
         }
         assert_eq!(base("https://host:443/llm/v1").unwrap(), "https://host/llm/v1");

@@ -69,12 +69,14 @@ impl Ledger {
 
     pub(super) fn refusal(&self, provider: &str) -> Result<Option<Value>> {
         // One that cannot be parsed still refuses.
-        let saved = read(&self.folder(provider).join("refusal.json"))?.map(|text| serde_json::from_str(&text).unwrap_or_default());
+        let saved = read(&self.folder(provider).join("refusal.json"))?
+            .map(|text| serde_json::from_str(&text).unwrap_or_default());
         Ok(saved.or_else(|| self.unsaved().get(provider).cloned()))
     }
 
     pub(super) fn refuse(&self, provider: &str, report: Value) -> Result<()> {
-        self.note(provider, "refusal.json", &report.to_string()).inspect_err(|_| drop(self.unsaved().insert(provider.into(), report)))
+        self.note(provider, "refusal.json", &report.to_string())
+            .inspect_err(|_| drop(self.unsaved().insert(provider.into(), report)))
     }
 
     pub(super) fn rejections(&self) -> PathBuf {
@@ -91,7 +93,11 @@ impl Ledger {
         let mut standings = Vec::new();
         for folder in entries(&self.directory.join("providers"))?.into_iter().filter(|path| path.is_dir()) {
             if let Some(provider) = read(&folder.join("url"))? {
-                standings.push(Standing { signer: read(&folder.join("signer"))?, refusal: self.refusal(&provider)?, provider });
+                standings.push(Standing {
+                    signer: read(&folder.join("signer"))?,
+                    refusal: self.refusal(&provider)?,
+                    provider,
+                });
             }
         }
         standings.sort_by(|a, b| a.provider.cmp(&b.provider));

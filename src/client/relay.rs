@@ -72,7 +72,9 @@ impl Relay {
     fn must_wait(&mut self, event: &Map<String, Value>) -> bool {
         let choices = event.get("choices").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
         let acts = |choice: &Value| {
-            !choice["finish_reason"].is_null() || !choice["delta"]["tool_calls"].is_null() || self.held_choices.contains(&choice["index"])
+            !choice["finish_reason"].is_null()
+                || !choice["delta"]["tool_calls"].is_null()
+                || self.held_choices.contains(&choice["index"])
         };
         let is_last = ["usage", "commitllm"].iter().any(|&name| event.get(name).is_some_and(|value| !value.is_null()));
         let waits = self.holds_all || is_last || choices.is_empty() || choices.iter().any(acts);

@@ -1,9 +1,9 @@
 //! The hooks. Everything that can allocate or wait happens when a batch begins or ends; a hook only copies.
 
-use super::page::Page;
-use super::trace::Trace;
 use super::Provider;
+use super::page::Page;
 use super::sync::{Mutex, lock};
+use super::trace::Trace;
 use crate::model::Matrix;
 use crate::replay::{PAGE_POSITIONS, Stack};
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -131,9 +131,11 @@ impl Desk {
             *needed_until = until.max(*needed_until);
             return Ok(model.clone());
         }
-        let path = held.manifest.contents.model_path.as_deref().map(|path| Path::new(std::ffi::OsStr::from_bytes(path)));
+        let path =
+            held.manifest.contents.model_path.as_deref().map(|path| Path::new(std::ffi::OsStr::from_bytes(path)));
         let model = path.and_then(|path| Model::open(path, &|_, _| {}).ok()).filter(is_it);
-        let mut model = model.ok_or_else(|| Error::Failed(format!("this node lacks the model {}", hex::encode(identity))))?;
+        let mut model =
+            model.ok_or_else(|| Error::Failed(format!("this node lacks the model {}", hex::encode(identity))))?;
         model.limit_threads(self.threads)?;
         named.retain(|&(_, needed_until)| crate::now() <= needed_until);
         named.push((Arc::new(model), until));
@@ -141,7 +143,12 @@ impl Desk {
     }
 
     /// Charges a challenge to its receipt's budget, unless it has been before.
-    fn charge(&self, SignedReceipt { receipt, id, .. }: &SignedReceipt, challenge: &Challenge, cells: u64) -> Result<()> {
+    fn charge(
+        &self,
+        SignedReceipt { receipt, id, .. }: &SignedReceipt,
+        challenge: &Challenge,
+        cells: u64,
+    ) -> Result<()> {
         let mut all = lock(&self.spent);
         *all = all.split_off(&(crate::now().min(receipt.open_until), Digest::default()));
         let spent = all.entry((receipt.open_until, *id)).or_default();
@@ -170,8 +177,9 @@ impl Desk {
             return Err(not_found());
         }
         let signer = self.signers.iter().find(|key| key.verifying_key().as_bytes() == &receipt.signer);
-        let signer = signer
-            .ok_or_else(|| Error::Failed(format!("this node lacks the signing key of {}", hex::encode(receipt.signer))))?;
+        let signer = signer.ok_or_else(|| {
+            Error::Failed(format!("this node lacks the signing key of {}", hex::encode(receipt.signer)))
+        })?;
         let other_version = || Error::Failed("this node cannot read the trace: another version recorded it".into());
         let specs: Specs = serde_json::from_str(&receipt.specs).map_err(|_| other_version())?;
         let model = self.model_for(&held, specs.model.identity)?;
@@ -180,7 +188,8 @@ impl Desk {
             return Err(other_version());
         }
 
-        let plans = Plan::for_choices(&challenge, &layout, receipt.choices.iter().map(|choice| receipt.extent(choice)))?;
+        let plans =
+            Plan::for_choices(&challenge, &layout, receipt.choices.iter().map(|choice| receipt.extent(choice)))?;
         self.charge(signed, &challenge, plans.iter().map(Plan::cells).sum())?;
         Opening::new(self.clone(), (model, layout, signer.clone()), held, &challenge, plans, start)
     }
@@ -192,15 +201,17 @@ impl Desk {
             #[serde(with = "hex")]
             token: [u8; 32],
         }
-        let Body { token } = serde_json::from_slice(body)
-            .map_err(|error| Error::Invalid(format!("a release is a JSON object with the receipt's `token`: {error}")))?;
+        let Body { token } = serde_json::from_slice(body).map_err(|error| {
+            Error::Invalid(format!("a release is a JSON object with the receipt's `token`: {error}"))
+        })?;
         let id = self.find_by_token(&token)?.manifest.id();
         self.shelves.iter().try_for_each(|shelf| shelf.release(id)).map(|()| self.counts.releases.add(1))
     }
 
     /// Its metrics, in Prometheus' text format.
     pub fn metrics(&self) -> String {
-        let (Counts { openings, opened_bytes, failures, refusals, releases }, mut report) = (&self.counts, Report::default());
+        let (Counts { openings, opened_bytes, failures, refusals, releases }, mut report) =
+            (&self.counts, Report::default());
         report.histogram("opening", "From a challenge to the last byte of its opening.", openings);
         report.counter("opened_bytes", "Bytes of openings.", opened_bytes);
         report.counter("failed_openings", "Challenges that met damage, or lacked a model, key or archive.", failures);

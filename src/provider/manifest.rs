@@ -118,7 +118,8 @@ impl Manifest {
     pub fn blocks(&self) -> impl Iterator<Item = (Block, Option<usize>)> {
         self.contents.choices.iter().zip(&self.signed.receipt.choices).flat_map(|(kept, choice)| {
             let extent = self.signed.receipt.extent(choice);
-            let pages = kept.pages.iter().enumerate().map(move |(page, &block)| (block, Some(extent.page_length(page))));
+            let pages =
+                kept.pages.iter().enumerate().map(move |(page, &block)| (block, Some(extent.page_length(page))));
             pages.chain(kept.draws.blocks.iter().map(|&block| (block, None)))
         })
     }

@@ -130,7 +130,8 @@ impl Provider {
         config.chat_template.iter().try_for_each(|source| language.pin_template(source))?;
         config.model_path = std::path::absolute(&config.model_path).map_err(Error::io(&config.model_path))?;
 
-        let (folder, geometry) = (Folder::create(&config.directory, config.ring_name.as_deref())?, Geometry::new(&layout));
+        let (folder, geometry) =
+            (Folder::create(&config.directory, config.ring_name.as_deref())?, Geometry::new(&layout));
         let store = Store::open(folder.clone(), config.ring_bytes, geometry.slot_bytes(), config.window.as_secs())?;
         let (model, signing_key) = (Arc::new(model), signing::load_or_create(&config.directory)?);
         let info = serde_json::json!({

@@ -101,7 +101,20 @@ impl Opening {
         let (mut frames, mut later) = (FrameWriter::new(challenge), plans.into_iter().enumerate());
         let choice = Choice::begin(&held, later.next().expect("a receipt has a choice"), &mut frames)?;
         let products = challenge.products;
-        Ok(Self { desk, model, layout, signer, held, products, frames, choice, later, start, over: false, failure: None })
+        Ok(Self {
+            desk,
+            model,
+            layout,
+            signer,
+            held,
+            products,
+            frames,
+            choice,
+            later,
+            start,
+            over: false,
+            failure: None,
+        })
     }
 
     fn kept(&self) -> &Kept {
@@ -109,7 +122,8 @@ impl Opening {
     }
 
     fn write_draw(&mut self, draw: usize) -> Result<()> {
-        let (Draws { blocks, rest, ends }, size) = (&self.kept().draws, self.held.manifest.contents.geometry.slot_bytes());
+        let (Draws { blocks, rest, ends }, size) =
+            (&self.kept().draws, self.held.manifest.contents.geometry.slot_bytes());
         let (start, end) = (draw.checked_sub(1).map_or(0, |before| ends[before]), ends[draw]);
         let within = |part: usize, length: usize| {
             let [start, end] = [start, end].map(|at| at.saturating_sub(part * size).min(length));
@@ -187,7 +201,9 @@ impl Opening {
                     heads.try_for_each(|head| self.write_stream(layer * self.layout.shape.kv_heads + head, pages))?;
                 }
                 // Only this needs the model's threads, so that waiting for an archive takes none of them for long.
-                Some(Part::Cell { segment, position }) => self.model.clone().install(|| self.write_cell(segment, position))?,
+                Some(Part::Cell { segment, position }) => {
+                    self.model.clone().install(|| self.write_cell(segment, position))?
+                }
                 None => match self.later.next() {
                     Some(next) => self.choice = Choice::begin(&self.held, next, &mut self.frames)?,
                     None => {

@@ -52,7 +52,13 @@ impl Order {
         let token = crate::random()?;
         let (id, Request { stream, reuse_prefix, .. }) = (ReceiptId::from_token(&token), request);
         let writer = ResponseWriter::new(route, stream, &id.0, &config.model_name, now);
-        let state = Mutex::new(State { writer, claimed: BTreeSet::new(), spare: Vec::new(), forks: 0, finished: BTreeMap::new() });
+        let state = Mutex::new(State {
+            writer,
+            claimed: BTreeSet::new(),
+            spare: Vec::new(),
+            forks: 0,
+            finished: BTreeMap::new(),
+        });
         Ok(Self { provider: provider.clone(), job, stream, reuse_prefix, id, token, state })
     }
 

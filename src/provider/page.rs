@@ -92,7 +92,8 @@ impl Page {
         let mut hashed = lock(&self.hashed);
         for &closed in closed {
             let row = hashed.positions.len();
-            let hash = |leaf: &Range<usize>| Domain::DATA.hash(self.read(self.record_range(row, leaf.clone()), row + 1));
+            let hash =
+                |leaf: &Range<usize>| Domain::DATA.hash(self.read(self.record_range(row, leaf.clone()), row + 1));
             let mut leaves: Vec<_> = layout.leaves[..layout.leaves.len() - 1].iter().map(hash).collect();
             hashed.positions.push(commitment::position_digest(self.start + row, &leaves));
             leaves.push(if closed { hash(&layout.closing()) } else { Digest::default() });
@@ -111,8 +112,10 @@ impl Page {
             // SAFETY: the range belongs to no row, and this runs once.
             unsafe { self.write(self.geometry.digests(rows), |place| place.copy_from_slice(&bytes)) };
 
-            let link = |stream| previous.map_or_else(|| commitment::kv_start(stream), |page| page.sealed().kv_links[stream]);
-            let links = digests.streams.iter().enumerate().map(|(stream, leaf)| commitment::kv_link(link(stream), leaf));
+            let link =
+                |stream| previous.map_or_else(|| commitment::kv_start(stream), |page| page.sealed().kv_links[stream]);
+            let links =
+                digests.streams.iter().enumerate().map(|(stream, leaf)| commitment::kv_link(link(stream), leaf));
             Seal {
                 block: Block::new(&self.slot, &bytes),
                 digest: commitment::page_digest(&digests.positions),

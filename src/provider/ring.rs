@@ -30,7 +30,9 @@ impl Ring {
         let file = super::folder::private().open(path).map_err(Error::io(path))?;
         match file.try_lock() {
             Ok(()) => Ok(file),
-            Err(TryLockError::WouldBlock) => Err(Error::Failed(format!("{} is in use by another process", path.display()))),
+            Err(TryLockError::WouldBlock) => {
+                Err(Error::Failed(format!("{} is in use by another process", path.display())))
+            }
             Err(TryLockError::Error(error)) => Err(Error::io(path)(error)),
         }
     }

@@ -1,11 +1,11 @@
 //! One choice of a request with a nonce, from its prompt to its sealed trace.
 
+use super::Provider;
 use super::order::Order;
 use super::page::Page;
 use super::ring::Slot;
-use super::trace::{RING_IS_FILLED, Trace};
-use super::Provider;
 use super::sync::{Mutex, lock};
+use super::trace::{RING_IS_FILLED, Trace};
 use crate::error::require;
 use crate::replay::PAGE_POSITIONS;
 use crate::spec::{Draw, Job, Output, Reply, Request, Route, Sampler, TokenLogprobs};
@@ -177,7 +177,10 @@ impl Session {
     /// Makes room for up to `wanted` more positions without waiting, and returns how many have it. With none, the
     /// engine leaves the sequence out of its next batch and asks again. It fails only if no room can ever come.
     pub fn reserve(&mut self, wanted: usize) -> Result<usize> {
-        require!(self.sequence.is_some() && wanted > 0, "room is reserved for a request that has started, and for one position at least");
+        require!(
+            self.sequence.is_some() && wanted > 0,
+            "room is reserved for a request that has started, and for one position at least"
+        );
         let provider = &*self.order.provider;
         let attempt = || {
             let mut trace = lock(&self.trace);

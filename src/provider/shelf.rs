@@ -41,11 +41,13 @@ impl Held {
 
     /// The digests of pages, each of which has some rows. Nothing that is read from a page is used unless it fits them.
     pub(super) fn digests(&self, pages: &[(Block, usize)]) -> Result<Vec<PageDigests>> {
-        let wanted: Vec<_> = pages.iter().map(|&(block, rows)| (block, self.manifest.geometry(rows).digests(rows))).collect();
-        let parse = |(&(block, rows), bytes): (&(Block, usize), Vec<u8>)| match Domain::DATA.hash(&bytes) == block.digest {
-            true => Ok(self.manifest.geometry(rows).read_digests(rows, &bytes)),
-            false => Err(damaged()),
-        };
+        let wanted: Vec<_> =
+            pages.iter().map(|&(block, rows)| (block, self.manifest.geometry(rows).digests(rows))).collect();
+        let parse =
+            |(&(block, rows), bytes): (&(Block, usize), Vec<u8>)| match Domain::DATA.hash(&bytes) == block.digest {
+                true => Ok(self.manifest.geometry(rows).read_digests(rows, &bytes)),
+                false => Err(damaged()),
+            };
         pages.iter().zip(self.blocks.read(&wanted)?).map(parse).collect()
     }
 
@@ -54,7 +56,8 @@ impl Held {
     pub fn pack(&self, (block, rows): (Block, Option<usize>)) -> Result<Vec<u8>> {
         let Some(rows) = rows else { return self.read(block, 0..self.manifest.contents.geometry.slot_bytes()) };
         let (digests, geometry) = (self.digests(&[(block, rows)])?.remove(0), self.manifest.geometry(rows));
-        let [from, to] = [geometry, geometry.packed(rows)].map(|each| each.parts(rows, |row| digests.closing(row).is_some()));
+        let [from, to] =
+            [geometry, geometry.packed(rows)].map(|each| each.parts(rows, |row| digests.closing(row).is_some()));
         let mut bytes = vec![0; geometry.packed(rows).digests(rows).start];
         for (part, place) in self.blocks.read(&Vec::from_iter(from.map(|range| (block, range))))?.iter().zip(to) {
             bytes[place].copy_from_slice(part);

@@ -58,7 +58,9 @@ impl Ledger {
     /// Learns what has been released or archived, by this process or another.
     fn refresh(&mut self, folder: &Folder) {
         // What cannot be listed stays for its window.
-        for id in [State::Archived, State::Released].into_iter().flat_map(|state| folder.list(state).unwrap_or_default()) {
+        for id in
+            [State::Archived, State::Released].into_iter().flat_map(|state| folder.list(state).unwrap_or_default())
+        {
             if let Some(place) = self.places.remove(&id) {
                 let entry = self.entries.remove(&place).expect("every place has its entry");
                 self.entries.insert((0, place.1), entry);

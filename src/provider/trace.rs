@@ -210,7 +210,8 @@ impl Trace {
             let (last, before) = pages.split_last().expect("a trace has a position");
             last.hash_rows(&layout, &unhashed);
             last.seal(before.last().map(Arc::as_ref));
-            let closing = |position: usize| pages[position / PAGE_POSITIONS].sealed().closings[position % PAGE_POSITIONS];
+            let closing =
+                |position: usize| pages[position / PAGE_POSITIONS].sealed().closings[position % PAGE_POSITIONS];
             let index = Index {
                 pages: pages.iter().map(|page| page.sealed().digest).collect(),
                 closings: (prompt - 1..finished).map(|at| closing(at).expect("checked as each batch ended")).collect(),

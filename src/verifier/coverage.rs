@@ -52,7 +52,10 @@ impl Coverage {
             for part in parts {
                 match *part {
                     Part::Kv { layer, pages, .. } => {
-                        context.push(Area { positions: 0..positions.min(pages * PAGE_POSITIONS), layers: layer..layer + 1 });
+                        context.push(Area {
+                            positions: 0..positions.min(pages * PAGE_POSITIONS),
+                            layers: layer..layer + 1,
+                        });
                     }
                     Part::Cell { segment, position } => {
                         add(&mut replayed, position, layout.layers_of(segment));

@@ -3,10 +3,10 @@
 
 use super::envelope::Kind;
 use super::{Challenge, ResponseReader, SignedReceipt};
-use crate::{Error, Result};
 use crate::hash::{Digest, Domain};
 use crate::model::lists::at_most;
 use crate::spec::{Request, Route, json};
+use crate::{Error, Result};
 use borsh::{BorshDeserialize, BorshSerialize};
 use std::io::Write;
 

@@ -22,7 +22,12 @@ impl World {
         std::fs::copy(synthetic("blank-q8_0"), folder.path().join("blank.gguf")).unwrap();
         let cheat = Server::cheating(&model, &[]);
         cheat.cheat(&json!([{"weights": synthetic("tiny-q4_k_m")}]));
-        Self { folder, honest: Server::traced(&model, &["--api-key", "secret"]), open: Server::traced(&model, &[]), cheat }
+        Self {
+            folder,
+            honest: Server::traced(&model, &["--api-key", "secret"]),
+            open: Server::traced(&model, &[]),
+            cheat,
+        }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -60,12 +65,22 @@ fn c_passes_the_vectors_and_valgrind_finds_nothing() {
     let (folder, library) = (scratch(), built("prefix/lib/libcommitllm.a"));
     let valgrind = |name: &str| {
         let mut command = Command::new("valgrind");
-        command.args(["-q", "--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=definite,indirect", "--show-possibly-lost=no"]);
+        command.args([
+            "-q",
+            "--error-exitcode=9",
+            "--leak-check=full",
+            "--errors-for-leak-kinds=definite,indirect",
+            "--show-possibly-lost=no",
+        ]);
         command.arg(compile(format!("tests/packages/{name}.c").as_ref(), &folder.path().join(name), &[&library]));
         command
     };
-    assert_eq!(output_of(valgrind("vectors").args(write_vectors(&built("").join("vectors")))), "verified\nrejected\nverified\n");
-    let report = json_lines(valgrind("both-sides").arg(synthetic("blank-q8_0")).arg(folder.path().join("state"))).remove(0);
+    assert_eq!(
+        output_of(valgrind("vectors").args(write_vectors(&built("").join("vectors")))),
+        "verified\nrejected\nverified\n"
+    );
+    let report =
+        json_lines(valgrind("both-sides").arg(synthetic("blank-q8_0")).arg(folder.path().join("state"))).remove(0);
     assert!(report["result"] == "verified" && report["verdict"]["level"] == "deep", "{report}");
 }
 
@@ -73,20 +88,29 @@ fn c_passes_the_vectors_and_valgrind_finds_nothing() {
 fn the_libraries_export_the_header_alone_and_link_beside_another_rust_library() {
     let header = std::fs::read_to_string("include/commitllm.h").unwrap();
     for (library, option) in [("libcommitllm.so", "-D"), ("libcommitllm.a", "-g")] {
-        let symbols = output_of(Command::new("nm").args([option, "--defined-only", "-j"]).arg(built("prefix/lib").join(library)));
+        let symbols =
+            output_of(Command::new("nm").args([option, "--defined-only", "-j"]).arg(built("prefix/lib").join(library)));
         let symbols: Vec<_> = symbols.lines().filter(|line| !line.is_empty() && !line.ends_with(':')).collect();
-        assert!(symbols.contains(&"cl_verify") && symbols.iter().all(|name| name.starts_with("cl_") && header.contains(&format!("{name}("))), "{symbols:?}");
+        assert!(
+            symbols.contains(&"cl_verify")
+                && symbols.iter().all(|name| name.starts_with("cl_") && header.contains(&format!("{name}("))),
+            "{symbols:?}"
+        );
     }
     let folder = scratch();
-    let path = |name| folder.path().join(name);
+    let path = |name: &str| folder.path().join(name);
     let other = r#"#[unsafe(no_mangle)] pub extern "C" fn other() -> i32 { std::panic::catch_unwind(|| panic!("{}", 1)).is_err().into() }"#;
     let main = "#include <commitllm.h>\nint other(void);\nint main(void) { cl_bytes key; return !other() || cl_keygen(\"none\", &key) != CL_ERROR_FAILED; }";
     [("other.rs", other), ("main.c", main)].iter().for_each(|(name, text)| std::fs::write(path(name), text).unwrap());
     // With LTO, its copy of the standard library is not one that the linker can merge with another.
     output_of(Command::new("rustc").args(["--crate-type=staticlib", "-Clto", "other.rs"]).current_dir(folder.path()));
-    let libraries = [&built("prefix/lib/libcommitllm.a"), &path("libother.a")].map(PathBuf::clone);
+    let libraries = [built("prefix/lib/libcommitllm.a"), path("libother.a")];
     for order in [[0, 1], [1, 0]] {
-        output_of(&mut Command::new(compile(&path("main.c"), &path("main"), &order.map(|index| libraries[index].as_path()))));
+        output_of(&mut Command::new(compile(
+            &path("main.c"),
+            &path("main"),
+            &order.map(|index| libraries[index].as_path()),
+        )));
     }
 }
 
@@ -95,11 +119,21 @@ fn the_c_example_audits_from_a_cmake_project() {
     let world = World::new();
     std::fs::write(world.path("audit.c"), examples("c-api", "c").concat()).unwrap();
     for (target, build) in [("commitllm::commitllm", "shared"), ("commitllm::static", "static")] {
-        std::fs::write(world.path("CMakeLists.txt"), examples("c-api", "cmake").concat().replace("commitllm::commitllm", target)).unwrap();
-        let cmake = |arguments: &[&str]| output_of(Command::new(built("venv/bin/cmake")).args(arguments).current_dir(world.path("")));
+        std::fs::write(
+            world.path("CMakeLists.txt"),
+            examples("c-api", "cmake").concat().replace("commitllm::commitllm", target),
+        )
+        .unwrap();
+        let cmake = |arguments: &[&str]| {
+            output_of(Command::new(built("venv/bin/cmake")).args(arguments).current_dir(world.path("")))
+        };
         cmake(&["-B", build, &format!("-DCMAKE_PREFIX_PATH={}", built("prefix").display())]);
         cmake(&["--build", build]);
-        assert!(world.example(Command::new(world.path(build).join("audit")), &world.path("")).contains("\"verdict\":\"verified\""));
+        assert!(
+            world
+                .example(Command::new(world.path(build).join("audit")), &world.path(""))
+                .contains("\"verdict\":\"verified\"")
+        );
     }
 }
 
@@ -136,6 +170,10 @@ fn swift_passes_its_tests_and_its_example_audits() {
     let source = std::fs::read_to_string(package.join("Sources/Example/main.swift")).unwrap();
     assert!(source.contains(&code));
     std::fs::write(app.join("Sources/main.swift"), source).unwrap();
-    std::fs::write(app.join("Package.swift"), manifest.replace("libcommitllm/ffi-bindings/swift", "commitllm").replace("\"swift\"", "\"commitllm\"")).unwrap();
+    std::fs::write(
+        app.join("Package.swift"),
+        manifest.replace("libcommitllm/ffi-bindings/swift", "commitllm").replace("\"swift\"", "\"commitllm\""),
+    )
+    .unwrap();
     assert!(world.example(swift(&["run", "app"]), &app).starts_with("verified\n"));
 }

@@ -77,7 +77,9 @@ impl Crowd {
         loop {
             match self.post(path_of(route), &request, if leaves { 50 } else { u64::MAX }) {
                 Some((200, _)) if leaves => return None,
-                Some((200, response)) => return Some(Exchange { route, request, response, received_at: commitllm::now() }),
+                Some((200, response)) => {
+                    return Some(Exchange { route, request, response, received_at: commitllm::now() });
+                }
                 Some((503, _)) => _ = self.counts.turned_away.fetch_add(1, Relaxed),
                 Some((status, error)) => panic!("{status}: {}", String::from_utf8_lossy(&error)),
                 None => _ = self.counts.broken_by_kills.fetch_add(1, Relaxed),
@@ -93,14 +95,19 @@ impl Crowd {
             if kind < 12 {
                 // These shift the context and reuse chunks of the cache.
                 let most = if body["max_tokens"].is_null() && body["n"].is_null() { 520 } else { 4 };
-                let body = merged(body, json!({"prompt": history[random.below(history.len())..], "max_tokens": most, "n": 1, "n_cache_reuse": 8}));
+                let body = merged(
+                    body,
+                    json!({"prompt": history[random.below(history.len())..], "max_tokens": most, "n": 1, "n_cache_reuse": 8}),
+                );
                 let answer = self.post(path_of(Route::Completion), body.to_string().as_bytes(), u64::MAX);
                 assert!(answer.is_none_or(|(status, _)| status == 200));
                 counts.untraced.fetch_add(1, Relaxed);
                 continue;
             }
             let leaves = kind < 16;
-            let Some(exchange) = self.ask(&if leaves { merged(body, json!({"stream": true, "max_tokens": 200})) } else { body }, leaves) else {
+            let Some(exchange) =
+                self.ask(&if leaves { merged(body, json!({"stream": true, "max_tokens": 200})) } else { body }, leaves)
+            else {
                 counts.left.fetch_add(1, Relaxed);
                 continue;
             };
@@ -118,7 +125,10 @@ impl Crowd {
             }
             self.audit(&exchange, if kind < 40 { Level::Full } else { Level::Routine });
             let release = exchange.response().unwrap().ticket.unwrap().release_body();
-            counts.released.fetch_add(self.post(RELEASE, &release, u64::MAX).map_or(0, |(status, _)| usize::from(status == 200)), Relaxed);
+            counts.released.fetch_add(
+                self.post(RELEASE, &release, u64::MAX).map_or(0, |(status, _)| usize::from(status == 200)),
+                Relaxed,
+            );
         }
     }
 }
@@ -135,10 +145,12 @@ fn no_honest_response_is_rejected_and_no_promise_is_broken() {
     ];
     let (mut server, mut verifier) = (Server::traced(&model, &options), verifier(&model));
     verifier.policy.min_context = 512;
-    let (crowd, mut memory) = (Crowd { verifier, url: server.url.clone().into(), counts: Counts::default() }, Vec::new());
+    let (crowd, mut memory) =
+        (Crowd { verifier, url: server.url.clone().into(), counts: Counts::default() }, Vec::new());
     let _server = std::thread::scope(|scope| {
         let crowd = &crowd;
-        let clients: Vec<_> = (0..CLIENTS).map(|seed| scope.spawn(move || crowd.client(scope, seed, requests))).collect();
+        let clients: Vec<_> =
+            (0..CLIENTS).map(|seed| scope.spawn(move || crowd.client(scope, seed, requests))).collect();
         let wait_for = |count: usize| {
             while crowd.counts.begun.load(Relaxed) < count && !clients.iter().any(|client| client.is_finished()) {
                 std::thread::sleep(Duration::from_millis(3));
@@ -160,7 +172,11 @@ fn no_honest_response_is_rejected_and_no_promise_is_broken() {
 
     let layout = commitllm::replay::Layout::new(crowd.verifier.description(), commitllm::replay::Profile::GgmlCpu);
     let receipts = crowd.counts.audited.load(Relaxed);
-    println!("{:?}\nprivate KiB: {memory:?}; the ring has {} pages", crowd.counts, (RING_MIB << 20) / (32 * layout.position_bytes()));
+    println!(
+        "{:?}\nprivate KiB: {memory:?}; the ring has {} pages",
+        crowd.counts,
+        (RING_MIB << 20) / (32 * layout.position_bytes())
+    );
     assert!(receipts > requests / 2 && crowd.counts.audited_late.load(Relaxed) > 0);
     assert!(memory[4] < memory[1] + memory[1] / 5, "{memory:?}");
 }

@@ -13,7 +13,8 @@ fn body(token: u32, prompt: usize) -> Value {
 
 #[test]
 fn a_ring_is_opened_by_another_process_after_its_server_has_gone() {
-    let (model, mut server) = (synthetic("tiny-q8_0"), Server::traced(&synthetic("tiny-q8_0"), &["--commitllm-ring", "4"]));
+    let (model, mut server) =
+        (synthetic("tiny-q8_0"), Server::traced(&synthetic("tiny-q8_0"), &["--commitllm-ring", "4"]));
     let (verifier, state) = (verifier(&model), server.folder.path().join("state"));
     let exchange = server.ask(&verifier, &body(500, 70));
     server.kill();
@@ -21,9 +22,12 @@ fn a_ring_is_opened_by_another_process_after_its_server_has_gone() {
     Remote::at(node.url()).assert_verifies(&verifier, &exchange, Level::EVERYTHING);
 
     std::fs::write(state.join("keys"), "\u{feff}# ours\r\none\r\n\r\ntwo \r\n").unwrap();
-    let guarded = Daemon::listening(commitllm(&["serve-audits", "--ring"]).arg(&state).arg("--api-key-file").arg(state.join("keys")));
+    let guarded = Daemon::listening(
+        commitllm(&["serve-audits", "--ring"]).arg(&state).arg("--api-key-file").arg(state.join("keys")),
+    );
     let challenge = verifier.challenge(&exchange, Level::Routine).unwrap().1;
-    let status = |key: &str| agent().post(guarded.url() + OPEN).header("authorization", key).send(&challenge).unwrap().status();
+    let status =
+        |key: &str| agent().post(guarded.url() + OPEN).header("authorization", key).send(&challenge).unwrap().status();
     assert_eq!(["Bearer two", "Bearer three", "Bearer ", "Bearer # ours"].map(status), [200, 401, 401, 401]);
 }
 
@@ -38,11 +42,33 @@ impl Store {
         let names = ["master.port", "volume.port", "filer.port", "s3.port"];
         let names = names.map(String::from).into_iter().chain(names.map(|name| format!("{name}.grpc")));
         let mut command = Command::new(built("tools/bin/weed"));
-        command.args(["server", "-s3", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-master.volumeSizeLimitMB=64", "-volume.max=30"]);
-        command.args(["-master.telemetry=false", "-s3.port.iceberg=0", "-volume.minFreeSpace=0", "-master.raftHashicorp"]);
+        command.args([
+            "server",
+            "-s3",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-dir=.",
+            "-master.volumeSizeLimitMB=64",
+            "-volume.max=30",
+        ]);
+        command.args([
+            "-master.telemetry=false",
+            "-s3.port.iceberg=0",
+            "-volume.minFreeSpace=0",
+            "-master.raftHashicorp",
+            "-s3.config=s3.json",
+        ]);
+        let signed = json!({"name": "test", "credentials": [{"accessKey": "test", "secretKey": "test"}], "actions": ["Read", "Write", "List"]});
+        let identities = json!({"identities": [signed, {"name": "anonymous", "actions": ["Admin"]}]});
+        std::fs::write(self.folder.path().join("s3.json"), identities.to_string()).unwrap();
         command.args(names.zip(self.ports).map(|(name, port)| format!("-{name}={port}")));
         let daemon = Daemon::start(command.current_dir(self.folder.path()), "Start Seaweed S3 API Server");
-        let put = |path: &str| agent().put(format!("{}/{path}", self.url())).send("").is_ok_and(|response| response.status().as_u16() < 500);
+        let put = |path: &str| {
+            agent()
+                .put(format!("{}/{path}", self.url()))
+                .send("")
+                .is_ok_and(|response| response.status().as_u16() < 500)
+        };
         eventually(|| put("traces") && self.put("ready"));
         daemon
     }
@@ -52,7 +78,10 @@ impl Store {
     }
 
     fn put(&self, path: &str) -> bool {
-        agent().put(format!("{}/traces/fleet/{path}", self.url())).send(vec![1; 9000]).is_ok_and(|response| response.status() == 200)
+        agent()
+            .put(format!("{}/traces/fleet/{path}", self.url()))
+            .send(vec![1; 9000])
+            .is_ok_and(|response| response.status() == 200)
     }
 
     fn list(&self) -> String {
@@ -62,7 +91,7 @@ impl Store {
     /// With credentials of its own, it looks for no others.
     fn command(&self, subcommand: &str, ring: &Path) -> Command {
         let mut command = commitllm(&[subcommand, "--bucket", "s3://traces/fleet", "--ring"]);
-        command.arg(ring).env("AWS_ENDPOINT", self.url()).env("AWS_ALLOW_HTTP", "true").env("AWS_SKIP_SIGNATURE", "true");
+        command.arg(ring).env("AWS_ENDPOINT", self.url()).env("AWS_ALLOW_HTTP", "true");
         command.env("AWS_ACCESS_KEY_ID", "test").env("AWS_SECRET_ACCESS_KEY", "test");
         command
     }
@@ -77,15 +106,28 @@ fn any_node_answers_for_any_replica_and_a_store_that_goes_away_breaks_no_promise
     let mut replicas = states.each_ref().map(|state| {
         std::fs::create_dir(state).unwrap();
         std::fs::copy("tests/samples/v1/signing.key", state.join("signing.key")).unwrap();
-        let options = ["--commitllm", state.to_str().unwrap(), "--commitllm-ring", "4", "--commitllm-window", "259200", "--metrics"];
+        let options = [
+            "--commitllm",
+            state.to_str().unwrap(),
+            "--commitllm-ring",
+            "4",
+            "--commitllm-window",
+            "259200",
+            "--metrics",
+        ];
         Server::start(Command::new(built("bin/llama-server")), &model, &options, false).unwrap()
     });
     let archivers = states.each_ref().map(|state| Daemon::start(&mut store.command("archive", state), "archiving"));
-    let nodes = states.each_ref().map(|state| Daemon::listening(store.command("serve-audits", state).arg("--model").arg(&model)));
+    let nodes = states
+        .each_ref()
+        .map(|state| Daemon::listening(store.command("serve-audits", state).arg("--model").arg(&model)));
 
-    let mut config = examples("fleet", "nginx").remove(0).replace("listen 80", &format!("listen 127.0.0.1:{}", free_port()));
+    let mut config =
+        examples("fleet", "nginx").remove(0).replace("listen 80", &format!("listen 127.0.0.1:{}", free_port()));
     for (index, host) in ["a", "b"].into_iter().enumerate() {
-        config = config.replace(&format!("{host}:8080"), &replicas[index].url[7..]).replace(&format!("{host}:8090"), &nodes[index].url()[7..]);
+        config = config
+            .replace(&format!("{host}:8080"), &replicas[index].url[7..])
+            .replace(&format!("{host}:8090"), &nodes[index].url()[7..]);
     }
     let _nginx = Daemon::nginx(folder.path(), &config);
     let front = Remote::at(format!("http://{}", config.split_once("listen ").unwrap().1.split_once(';').unwrap().0));
@@ -106,8 +148,14 @@ fn any_node_answers_for_any_replica_and_a_store_that_goes_away_breaks_no_promise
     // Both rings go round several times, far within the window.
     let mut exchanges = Vec::from_iter((0..24).map(|round| ask(body(500 + round / 4, 100 + 9 * round as usize))));
     exchanges.push(ask(merged(body(600, 5), json!({"n": 2, "top_k": 0, "top_p": 1, "min_p": 0}))));
-    assert_eq!(replicas.each_ref().map(|replica| replica.post(OPEN, &verifier.challenge(&exchanges[0], Level::Full).unwrap().1).0), [404; 2]);
-    let is_all_archived = |replicas: &[Server]| replicas.iter().all(|replica| replica.metric("commitllm_open_receipts") == 0.0);
+    assert_eq!(
+        replicas
+            .each_ref()
+            .map(|replica| replica.post(OPEN, &verifier.challenge(&exchanges[0], Level::Full).unwrap().1).0),
+        [404; 2]
+    );
+    let is_all_archived =
+        |replicas: &[Server]| replicas.iter().all(|replica| replica.metric("commitllm_open_receipts") == 0.0);
     eventually(|| is_all_archived(&replicas));
 
     drop(running);
@@ -120,7 +168,14 @@ fn any_node_answers_for_any_replica_and_a_store_that_goes_away_breaks_no_promise
     let audit = &mut commitllm::client::Audit::new(&verifier, &exchanges[0], Level::Full, None).unwrap();
     let mut attempt = || {
         let (status, opening) = front.post(OPEN, &audit.attempt().body);
-        audit.answer(&verifier, &exchanges[0], if status == 200 { Ok(&opening[..]) } else { Err(status.to_string()) }, &quiet).unwrap()
+        audit
+            .answer(
+                &verifier,
+                &exchanges[0],
+                if status == 200 { Ok(&opening[..]) } else { Err(status.to_string()) },
+                &quiet,
+            )
+            .unwrap()
     };
     assert!(attempt().is_none());
     let _running = store.start();
@@ -140,7 +195,9 @@ fn any_node_answers_for_any_replica_and_a_store_that_goes_away_breaks_no_promise
     other.release(&exchanges[0]);
     assert_eq!(other.post(OPEN, &verifier.challenge(&exchanges[0], Level::Full).unwrap().1).0, 404);
 
-    assert!(["traces/3600/block", "traces/3600/ancient.receipt", "receipts/ancient"].iter().all(|path| store.put(path)));
+    assert!(
+        ["traces/3600/block", "traces/3600/ancient.receipt", "receipts/ancient"].iter().all(|path| store.put(path))
+    );
     output_of(store.command("archive", &states[1]).arg("--once"));
     assert!(!store.list().contains("ancient") && !store.list().contains("/3600/block"));
     other.assert_verifies(&verifier, &exchanges[1], Level::Full);

@@ -32,8 +32,13 @@ fn a_draft_counts_only_where_the_library_draws_it() {
         json!({"seed": 4, "n": 2, "max_tokens": 11}),
     ] {
         let exchange = server.ask(&verifier, &chat("Count: 1, 2, 3. Go on to 20.", settings));
-        server.assert_verifies(&verifier, &exchange, Level::Deep { start: extent_of(&exchange).prompt as u32 - 2, end: 200 });
-        (drafted, accepted) = (drafted + timing(&exchange, "draft_n"), accepted + timing(&exchange, "draft_n_accepted"));
+        server.assert_verifies(
+            &verifier,
+            &exchange,
+            Level::Deep { start: extent_of(&exchange).prompt as u32 - 2, end: 200 },
+        );
+        (drafted, accepted) =
+            (drafted + timing(&exchange, "draft_n"), accepted + timing(&exchange, "draft_n_accepted"));
     }
     assert!(0 < accepted && accepted < drafted, "{accepted} of {drafted}");
 }
@@ -74,7 +79,8 @@ fn a_client_that_leaves_frees_its_room_and_spoils_nothing() {
 #[test]
 fn shifted_or_restored_kv_is_never_inherited() {
     let (mut verifier, model) = tiny();
-    let options = ["--ctx-size", "256", "--parallel", "1", "--context-shift", "--cache-reuse", "8", "--slot-save-path", "."];
+    let options =
+        ["--ctx-size", "256", "--parallel", "1", "--context-shift", "--cache-reuse", "8", "--slot-save-path", "."];
     let server = Server::traced(&model, &options);
     let plain = |body: Value| server.post_json(path_of(Route::Completion), &body).1;
     verifier.policy.min_context = 256;
@@ -107,9 +113,19 @@ fn a_shift_in_the_first_choices_slot_does_not_move_the_second_choices_cells() {
     let (verifier, model) = tiny();
     let server = Server::traced(&model, &["--parallel", "2", "--kv-unified", "--ctx-size", "8192", "--cache-ram", "0"]);
     // With some seed and some bias for the end token, the first choice ends long before the second.
-    let body = |seed: u32| tokens(500, 100, json!({"n": 2, "seed": seed, "max_tokens": 600, "ignore_eos": false, "logit_bias": {"2": f64::from(seed % 8) / 2.0}}));
-    let lengths = |exchange: &Exchange| Vec::from_iter(receipt_of(exchange).receipt.choices.iter().map(|choice| choice.tokens.len()));
-    let seed = (0..100).find(|&seed| matches!(lengths(&server.ask(&verifier, &body(seed)))[..], [first, second] if first + 150 < second));
+    let body = |seed: u32| {
+        tokens(
+            500,
+            100,
+            json!({"n": 2, "seed": seed, "max_tokens": 600, "ignore_eos": false, "logit_bias": {"2": f64::from(seed % 8) / 2.0}}),
+        )
+    };
+    let lengths = |exchange: &Exchange| {
+        Vec::from_iter(receipt_of(exchange).receipt.choices.iter().map(|choice| choice.tokens.len()))
+    };
+    let seed = (0..100).find(
+        |&seed| matches!(lengths(&server.ask(&verifier, &body(seed)))[..], [first, second] if first + 150 < second),
+    );
     let exchange = std::thread::scope(|scope| {
         let asked = scope.spawn(|| server.ask(&verifier, &body(seed.unwrap())));
         let slots = || serde_json::from_reader::<_, Value>(server.request("/slots", None).1).unwrap();
@@ -125,11 +141,26 @@ fn a_shift_in_the_first_choices_slot_does_not_move_the_second_choices_cells() {
 fn adapters_images_and_embeddings_go_on_beside_receipts() {
     use base64::prelude::{BASE64_STANDARD, Engine};
     let (verifier, [adapter, projector]) = (verifier(&smollm2("q8_0")), ["adapter", "projector"].map(synthetic));
-    let options = ["--lora", adapter.to_str().unwrap(), "--mmproj", projector.to_str().unwrap(), "--embeddings", "--pooling", "mean"];
+    let options = [
+        "--lora",
+        adapter.to_str().unwrap(),
+        "--mmproj",
+        projector.to_str().unwrap(),
+        "--embeddings",
+        "--pooling",
+        "mean",
+    ];
     let server = Server::traced(&smollm2("q8_0"), &options);
-    let image = format!("data:image/x-portable-pixmap;base64,{}", BASE64_STANDARD.encode([&b"P6 32 32 255\n"[..], &[90; 3072]].concat()));
-    let content = json!([{"type": "text", "text": "Name a river."}, {"type": "image_url", "image_url": {"url": image}}]);
-    let (text, pictured) = (chat("Name a river.", json!({"max_tokens": 3})), json!({"messages": [{"role": "user", "content": content}], "max_tokens": 3}));
+    let image = format!(
+        "data:image/x-portable-pixmap;base64,{}",
+        BASE64_STANDARD.encode([&b"P6 32 32 255\n"[..], &[90; 3072]].concat())
+    );
+    let content =
+        json!([{"type": "text", "text": "Name a river."}, {"type": "image_url", "image_url": {"url": image}}]);
+    let (text, pictured) = (
+        chat("Name a river.", json!({"max_tokens": 3})),
+        json!({"messages": [{"role": "user", "content": content}], "max_tokens": 3}),
+    );
     let without_adapter = json!({"lora": [{"id": 0, "scale": 0}]});
     for (path, untraced) in [
         (path_of(Route::Chat), text.clone()),
@@ -140,8 +171,11 @@ fn adapters_images_and_embeddings_go_on_beside_receipts() {
         assert_eq!(status, 200, "{answer}");
         server.assert_verifies(&verifier, &server.ask(&verifier, &text), Level::EVERYTHING);
     }
-    for (body, name) in [(merged(text, json!({"lora": [{"id": 0, "scale": 1}]})), "`lora`"), (pictured, "\"image_url\"")] {
-        let (status, error) = server.post_json(path_of(Route::Chat), &merged(body, json!({"commitllm": {"nonce": "00".repeat(32)}})));
+    for (body, name) in
+        [(merged(text, json!({"lora": [{"id": 0, "scale": 1}]})), "`lora`"), (pictured, "\"image_url\"")]
+    {
+        let (status, error) =
+            server.post_json(path_of(Route::Chat), &merged(body, json!({"commitllm": {"nonce": "00".repeat(32)}})));
         assert!(status == 400 && error["error"]["message"].as_str().unwrap().contains(name), "{error}");
     }
 }
@@ -165,23 +199,30 @@ fn a_router_has_a_ring_for_each_model_and_opens_for_those_that_it_has_unloaded()
     let odd = format!("[odd]\nmodel = {}\nrope-freq-base = 5000\n", synthetic(names[0]).display());
     std::fs::write(folder.path().join("presets.ini"), presets + &odd).unwrap();
     let presets = folder.path().join("presets.ini");
-    let options = ["--models-preset", presets.to_str().unwrap(), "--models-max", "1", "--metrics", "--commitllm-ring", "8"];
+    let options =
+        ["--models-preset", presets.to_str().unwrap(), "--models-max", "1", "--metrics", "--commitllm-ring", "8"];
     let (router, verifiers) = (Server::traced("".as_ref(), &options), names.map(|name| verifier(&synthetic(name))));
     let exchanges = [0, 1].map(|index| router.ask(&verifiers[index], &tokens(500, 40, json!({"model": names[index]}))));
     assert_eq!(router.get_json("/v1/commitllm/info?model=tiny-q4_k_m").1["name"], names[1]);
 
     let plain = tokens(500, 9, json!({"model": "odd"}));
     assert_eq!(router.post_json(path_of(Route::Completion), &plain).0, 200);
-    let (status, error) = router.post_json(path_of(Route::Completion), &merged(plain, json!({"commitllm": {"nonce": "00".repeat(32)}})));
+    let (status, error) =
+        router.post_json(path_of(Route::Completion), &merged(plain, json!({"commitllm": {"nonce": "00".repeat(32)}})));
     assert!(status == 400 && error.to_string().contains("not supported: --rope-freq-base"), "{error}");
 
-    let signers = [0, 1].map(|index| router.assert_verifies(&verifiers[index], &exchanges[index], Level::EVERYTHING).signer);
+    let signers =
+        [0, 1].map(|index| router.assert_verifies(&verifiers[index], &exchanges[index], Level::EVERYTHING).signer);
     assert_eq!((&signers[0], router.metric("commitllm_opening_seconds_count")), (&signers[1], 2.0));
     let models = router.get_json("/models").1;
     let loaded = models["data"].as_array().unwrap().iter().filter(|model| model["status"]["value"] != "unloaded");
     assert_eq!(Vec::from_iter(loaded.map(|model| &model["id"])), ["odd"]);
 
     // An unloaded model's ring keeps its receipts when the model comes back.
-    router.assert_verifies(&verifiers[0], &router.ask(&verifiers[0], &tokens(900, 40, json!({"model": names[0]}))), Level::Full);
+    router.assert_verifies(
+        &verifiers[0],
+        &router.ask(&verifiers[0], &tokens(900, 40, json!({"model": names[0]}))),
+        Level::Full,
+    );
     router.assert_verifies(&verifiers[0], &exchanges[0], Level::EVERYTHING);
 }

@@ -144,8 +144,10 @@ fn an_option_that_changes_the_computation_stops_the_server() {
 
 #[test]
 fn a_server_whose_model_is_overridden_refuses_each_receipt() {
-    let server = Server::traced(&smollm2("q8_0"), &["--override-kv", "llama.attention.layer_norm_rms_epsilon=float:0.001"]);
-    let (status, error) = server.post_json(path_of(Route::Chat), &chat("Hi", json!({"commitllm": {"nonce": "00".repeat(32)}})));
+    let server =
+        Server::traced(&smollm2("q8_0"), &["--override-kv", "llama.attention.layer_norm_rms_epsilon=float:0.001"]);
+    let (status, error) =
+        server.post_json(path_of(Route::Chat), &chat("Hi", json!({"commitllm": {"nonce": "00".repeat(32)}})));
     assert!(status == 400 && error["error"]["message"] == "not supported: --override-kv", "{error}");
     assert_eq!(server.post_json(path_of(Route::Chat), &chat("Hi", json!({"max_tokens": 2}))).0, 200);
 }

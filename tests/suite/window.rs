@@ -12,7 +12,10 @@ use std::process::Command;
 /// Its ring has 18 pages of 32 positions.
 fn small_ring(options: &[&str]) -> (Verifier, Server) {
     let model = synthetic("tiny-q8_0");
-    (verifier(&model), Server::traced(&model, &[&["--metrics", "--commitllm-ring", "4", "--ctx-size", "4096"], options].concat()))
+    (
+        verifier(&model),
+        Server::traced(&model, &[&["--metrics", "--commitllm-ring", "4", "--ctx-size", "4096"], options].concat()),
+    )
 }
 
 fn body(token: u32, prompt: usize, reply: usize) -> Value {
@@ -34,16 +37,28 @@ fn a_receipt_is_found_by_its_header_and_the_server_says_what_it_runs() {
         let request = prepared(&verifier, &merged(body(500, 9, 2), json!({"stream": stream})));
         let mut response = agent().post(server.url.clone() + path_of(Route::Completion)).send(&request).unwrap();
         let id = response.headers()["x-receipt-id"].to_str().unwrap().to_owned();
-        let exchange = Exchange { route: Route::Completion, request, response: response.body_mut().read_to_vec().unwrap(), received_at: 0 };
-        let (ticket, found) = (json!(exchange.response().unwrap().ticket), server.get_json(&format!("/v1/commitllm/receipts/{id}")).1);
-        assert!(found["receipt"] == ticket["receipt"] && !found.to_string().contains(ticket["token"].as_str().unwrap()));
+        let exchange = Exchange {
+            route: Route::Completion,
+            request,
+            response: response.body_mut().read_to_vec().unwrap(),
+            received_at: 0,
+        };
+        let (ticket, found) =
+            (json!(exchange.response().unwrap().ticket), server.get_json(&format!("/v1/commitllm/receipts/{id}")).1);
+        assert!(
+            found["receipt"] == ticket["receipt"] && !found.to_string().contains(ticket["token"].as_str().unwrap())
+        );
 
         let (info, receipt) = (server.get_json("/v1/commitllm/info").1, receipt_of(&exchange).receipt);
-        let expected = json!([hex::encode(verifier.description().identity), "ggml-cpu", hex::encode(receipt.signer), 45]);
+        let expected =
+            json!([hex::encode(verifier.description().identity), "ggml-cpu", hex::encode(receipt.signer), 45]);
         assert_eq!(json!([info["model"], info["profile"], info["signer"], info["window"]]), expected);
         assert_eq!(found["open_until"], receipt.issued_at + 45);
     }
-    assert_eq!(["00".repeat(16), "..".into()].map(|id| server.get_json(&format!("/v1/commitllm/receipts/x{id}")).0), [400; 2]);
+    assert_eq!(
+        ["00".repeat(16), "..".into()].map(|id| server.get_json(&format!("/v1/commitllm/receipts/x{id}")).0),
+        [400; 2]
+    );
     assert_eq!(server.get_json(&format!("/v1/commitllm/receipts/{}", "00".repeat(16))).0, 404);
 
     let guarded = small_ring(&["--api-key", "secret"]).1;
@@ -55,7 +70,9 @@ fn a_receipt_is_found_by_its_header_and_the_server_says_what_it_runs() {
 fn a_full_ring_answers_503_until_a_client_releases_its_receipt() {
     let (verifier, server) = small_ring(&[]);
     let first = server.ask(&verifier, &body(500, 400, 2));
-    for settings in [json!({}), json!({"stream": true}), json!({"prompt": [5], "n": 4, "max_tokens": 64, "stream": true})] {
+    for settings in
+        [json!({}), json!({"stream": true}), json!({"prompt": [5], "n": 4, "max_tokens": 64, "stream": true})]
+    {
         let request = prepared(&verifier, &merged(body(501, 400, 2), settings));
         let response = agent().post(server.url.clone() + path_of(Route::Completion)).send(&request).unwrap();
         let seconds: u32 = response.headers()["retry-after"].to_str().unwrap().parse().unwrap();
@@ -68,7 +85,10 @@ fn a_full_ring_answers_503_until_a_client_releases_its_receipt() {
     server.release(&first);
     assert_eq!(server.post(OPEN, &verifier.challenge(&first, Level::Routine).unwrap().1).0, 404);
     server.assert_verifies(&verifier, &server.ask(&verifier, &body(501, 400, 2)), Level::Full);
-    assert_eq!(["commitllm_commit_lag_seconds_count", "commitllm_opening_seconds_count"].map(|name| server.metric(name)), [2.0; 2]);
+    assert_eq!(
+        ["commitllm_commit_lag_seconds_count", "commitllm_opening_seconds_count"].map(|name| server.metric(name)),
+        [2.0; 2]
+    );
 }
 
 #[test]
@@ -110,7 +130,8 @@ fn an_accepted_challenge_is_served_to_its_end() {
 fn receipts_open_after_a_kill_even_with_another_model_and_a_smaller_ring() {
     let (verifier, server) = small_ring(&[]);
     let untruncated = json!({"top_k": 0, "top_p": 1, "min_p": 0, "n": 2});
-    let exchanges = [body(500, 100, 9), body(500, 120, 9), merged(body(501, 5, 2), untruncated)].map(|body| server.ask(&verifier, &body));
+    let exchanges = [body(500, 100, 9), body(500, 120, 9), merged(body(501, 5, 2), untruncated)]
+        .map(|body| server.ask(&verifier, &body));
     let server = server.restart(&synthetic("tiny-q8_0"), &["--commitllm-ring", "4"]);
     let flood = |server: &Server, verifier: &Verifier| {
         for token in 600..640 {
@@ -132,8 +153,10 @@ fn a_directory_of_the_first_release_keeps_its_signing_key() {
     let state = scratch();
     std::fs::copy("tests/samples/v1/signing.key", state.path().join("signing.key")).unwrap();
     std::fs::write(state.path().join("ring"), vec![7; 1 << 20]).unwrap();
-    let (model, options) = (synthetic("tiny-q8_0"), ["--commitllm", state.path().to_str().unwrap(), "--commitllm-ring", "4"]);
-    let (verifier, server) = (verifier(&model), Server::start(Command::new(built("bin/llama-server")), &model, &options, false).unwrap());
+    let (model, options) =
+        (synthetic("tiny-q8_0"), ["--commitllm", state.path().to_str().unwrap(), "--commitllm-ring", "4"]);
+    let (verifier, server) =
+        (verifier(&model), Server::start(Command::new(built("bin/llama-server")), &model, &options, false).unwrap());
     let verdict = server.assert_verifies(&verifier, &server.ask(&verifier, &body(500, 9, 2)), Level::Full);
     assert_eq!(verdict.signer, Some(hex::encode(commitllm_fuzz::sample::SIGNING_KEY.verifying_key())));
 }
@@ -143,7 +166,8 @@ fn the_directory_is_private_and_damage_is_named_and_never_signed() {
     let (verifier, server) = small_ring(&[]);
     let (state, exchange) = (server.folder.path().join("state"), server.ask(&verifier, &body(500, 9, 2)));
     let manifest = format!("receipts/open/{}", id_of(&exchange));
-    for (name, mode) in [("", 0o700), ("receipts", 0o700), ("ring", 0o600), ("signing.key", 0o600), (&manifest, 0o600)] {
+    for (name, mode) in [("", 0o700), ("receipts", 0o700), ("ring", 0o600), ("signing.key", 0o600), (&manifest, 0o600)]
+    {
         assert_eq!(state.join(name).metadata().unwrap().permissions().mode() & 0o777, mode, "{name}");
     }
     let options = ["--commitllm", state.to_str().unwrap()];

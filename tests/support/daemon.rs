@@ -46,10 +46,16 @@ impl Daemon {
 
     /// nginx, with these directives in its `http` block.
     pub fn nginx(folder: &Path, directives: &str) -> Self {
-        let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {kind};")).concat();
-        let main = "daemon off; master_process off; pid nginx.pid; error_log stderr notice; events {}";
-        std::fs::write(folder.join("nginx.conf"), format!("{main} http {{ access_log off; {paths} {directives} }}")).unwrap();
-        Self::start(Command::new(built("tools/sbin/nginx")).arg("-p").arg(folder).args(["-c", "nginx.conf", "-e", "stderr"]), "getrlimit")
+        let paths = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|kind| format!("{kind}_temp_path {kind};"))
+            .concat();
+        let main = "user root; daemon off; master_process off; pid nginx.pid; error_log stderr notice; events {}";
+        std::fs::write(folder.join("nginx.conf"), format!("{main} http {{ access_log off; {paths} {directives} }}"))
+            .unwrap();
+        Self::start(
+            Command::new(built("tools/sbin/nginx")).arg("-p").arg(folder).args(["-c", "nginx.conf", "-e", "stderr"]),
+            "getrlimit",
+        )
     }
 
     pub fn log(&self) -> String {
@@ -97,7 +103,11 @@ pub fn examples(page: &str, language: &str) -> Vec<String> {
 }
 
 fn with_library(mut command: Command, arguments: &[&str]) -> Command {
-    command.args(arguments).env("PKG_CONFIG_PATH", built("prefix/lib/pkgconfig")).env("NO_PROXY", "*").env("no_proxy", "*");
+    command
+        .args(arguments)
+        .env("PKG_CONFIG_PATH", built("prefix/lib/pkgconfig"))
+        .env("NO_PROXY", "*")
+        .env("no_proxy", "*");
     command
 }
 
@@ -108,7 +118,5 @@ pub fn go(arguments: &[&str]) -> Command {
 }
 
 pub fn swift(arguments: &[&str]) -> Command {
-    let mut command = with_library(Command::new(std::path::absolute("scripts/swift.sh").unwrap()), arguments);
-    command.env("LD_LIBRARY_PATH", built("prefix/lib"));
-    command
+    with_library(Command::new(std::path::absolute("scripts/swift.sh").unwrap()), arguments)
 }

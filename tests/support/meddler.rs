@@ -46,7 +46,11 @@ impl Meddler {
     pub fn new(upstream: &str) -> Self {
         let (listener, upstream) = (TcpListener::bind("127.0.0.1:0").unwrap(), upstream.to_owned());
         let rule = Arc::new(Mutex::new(Arc::new(move |asked: &Asked| asked.pass_to(&upstream)) as Rule));
-        let meddler = Self { url: format!("http://{}", listener.local_addr().unwrap()), rule: rule.clone(), asked: Arc::default() };
+        let meddler = Self {
+            url: format!("http://{}", listener.local_addr().unwrap()),
+            rule: rule.clone(),
+            asked: Arc::default(),
+        };
         let all = meddler.asked.clone();
         std::thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {
@@ -55,7 +59,9 @@ impl Meddler {
                     let asked = read(&stream)?;
                     all.lock().unwrap().push(asked.clone());
                     let (status, body) = rule(&asked);
-                    stream.write_all(&[format!("HTTP/1.1 {status}\r\nconnection: close\r\n\r\n").into(), body].concat()).ok()
+                    stream
+                        .write_all(&[format!("HTTP/1.1 {status}\r\nconnection: close\r\n\r\n").into(), body].concat())
+                        .ok()
                 });
             }
         });

@@ -13,7 +13,9 @@ impl Proxy {
     pub fn start(folder: &Path, upstream: &str, options: &[&str]) -> Self {
         let mut command = commitllm(&["proxy", "--upstream", upstream, "--state", "state"]);
         let certificates = Some(folder.join("authority.pem")).filter(|path| path.exists());
-        let daemon = Daemon::listening(command.current_dir(folder).args(options).envs(certificates.map(|path| ("SSL_CERT_FILE", path))));
+        let daemon = Daemon::listening(
+            command.current_dir(folder).args(options).envs(certificates.map(|path| ("SSL_CERT_FILE", path))),
+        );
         Self { remote: Remote::at(daemon.url()), daemon }
     }
 

@@ -64,7 +64,13 @@ impl Server {
         Self::start_in(scratch(), command, model, options, traced)
     }
 
-    fn start_in(folder: TempDir, mut command: Command, model: &Path, options: &[&str], traced: bool) -> Result<Self, String> {
+    fn start_in(
+        folder: TempDir,
+        mut command: Command,
+        model: &Path,
+        options: &[&str],
+        traced: bool,
+    ) -> Result<Self, String> {
         let log = std::fs::File::create(folder.path().join("log")).unwrap();
         command
             .current_dir(folder.path())

@@ -3,33 +3,36 @@
 use super::quiet;
 use commitllm::replay::Profile;
 use commitllm::verifier::{Key, Verifier};
-use commitllm::wire::Bundle;
+use commitllm::wire::{Bundle, Challenge, Exchange};
 use std::path::{Path, PathBuf};
 
-/// Writes a folder for each, with Rust's verdict in it, and returns those.
+/// Writes an audit to a folder, with Rust's verdict on it.
+pub fn write_vector(folder: &Path, key: &[u8], exchange: &Exchange, challenge: &Challenge, opening: &[u8]) -> PathBuf {
+    let mut verifier = Verifier::from_key(Key::decode(key).unwrap()).unwrap();
+    verifier.policy.allowed_profile = Profile::GgmlCuda;
+    let verdict = serde_json::to_vec(&verifier.verify(exchange, challenge, opening, &quiet).unwrap()).unwrap();
+    std::fs::create_dir_all(folder).unwrap();
+    for (file, bytes) in [
+        ("key", key),
+        ("request", &exchange.request),
+        ("response", &exchange.response),
+        ("received_at", exchange.received_at.to_string().as_bytes()),
+        ("challenge", &challenge.to_body([0; 32])),
+        ("opening", opening),
+        ("verdict", &verdict),
+    ] {
+        std::fs::write(folder.join(file), bytes).unwrap();
+    }
+    folder.into()
+}
+
+/// Writes a folder for each frozen bundle, and returns those.
 pub fn write_vectors(folder: &Path) -> [PathBuf; 3] {
     [("honest", "verifier"), ("faked-attention", "verifier"), ("cuda", "cuda")].map(|(name, key)| {
         let read = |file| std::fs::read(format!("tests/samples/v1/{file}")).unwrap();
         let (key, bundle) = (read(format!("{key}.key")), read(format!("{name}.bundle")));
         let Bundle { exchange, challenge, opening, .. } = Bundle::decode(&bundle).unwrap();
-        let (mut verifier, challenge) = (Verifier::from_key(Key::decode(&key).unwrap()).unwrap(), challenge.unwrap());
-        verifier.policy.allowed_profile = Profile::GgmlCuda;
-        let verdict = serde_json::to_vec(&verifier.verify(&exchange, &challenge, opening, &quiet).unwrap()).unwrap();
-
-        let (own, received_at) = (folder.join(name), exchange.received_at.to_string());
-        std::fs::create_dir_all(&own).unwrap();
-        for (file, bytes) in [
-            ("key", &key[..]),
-            ("request", &exchange.request),
-            ("response", &exchange.response),
-            ("received_at", received_at.as_bytes()),
-            ("challenge", &challenge.to_body([0; 32])),
-            ("opening", opening),
-            ("verdict", &verdict),
-        ] {
-            std::fs::write(own.join(file), bytes).unwrap();
-        }
-        own
+        write_vector(&folder.join(name), &key, &exchange, &challenge.unwrap(), opening)
     })
 }
 

@@ -63,7 +63,9 @@ impl Archiver {
         let (mut count, mut unreadable) = (0, HashSet::new());
         for folder in Folder::all(ring)? {
             let (own, folder) = (&*self, &folder);
-            let mut copies = stream::iter(folder.unarchived()?).map(async |id| (id, own.copy(folder, id).await)).buffer_unordered(AT_ONCE);
+            let mut copies = stream::iter(folder.unarchived()?)
+                .map(async |id| (id, own.copy(folder, id).await))
+                .buffer_unordered(AT_ONCE);
             while let Some((id, copied)) = copies.next().await {
                 match copied {
                     Ok(is_copied) => count += usize::from(is_copied),
@@ -103,7 +105,9 @@ impl Archiver {
             is_failing = passed.as_ref().map_or(true, |&count| is_failing && count == 0);
             if Instant::now() >= next_sweep {
                 next_sweep += Duration::from_secs(600);
-                self.sweep().await.unwrap_or_else(|error| log(format_args!("cannot delete what has expired: {error:#}")));
+                self.sweep()
+                    .await
+                    .unwrap_or_else(|error| log(format_args!("cannot delete what has expired: {error:#}")));
             }
             if !matches!(passed, Ok(1..)) {
                 tokio::time::sleep(Duration::from_millis(if is_failing { 1000 } else { 100 })).await;

@@ -47,7 +47,8 @@ fn failure(error: object_store::Error) -> Error {
 impl Bucket {
     /// Takes `s3://BUCKET/PREFIX`, and all else from the `AWS_` variables.
     pub fn open(url: &str) -> anyhow::Result<Self> {
-        let place = url.trim().strip_prefix("s3://").context("write the bucket as s3://BUCKET or s3://BUCKET/PREFIX")?;
+        let place =
+            url.trim().strip_prefix("s3://").context("write the bucket as s3://BUCKET or s3://BUCKET/PREFIX")?;
         let (name, prefix) = place.split_once('/').unwrap_or((place, ""));
         ensure!(!name.is_empty(), "{url} names no bucket");
         // Clients and the archiver both ask again.
@@ -74,7 +75,8 @@ impl Bucket {
                 continue;
             }
             let paths: Vec<_> = self.0.list(Some(&hour)).map_ok(|object| object.location).try_collect().await?;
-            let manifests = paths.iter().filter_map(|path| path.filename()?.strip_suffix(".receipt")).map(manifest_path);
+            let manifests =
+                paths.iter().filter_map(|path| path.filename()?.strip_suffix(".receipt")).map(manifest_path);
             // The manifests go first, since nothing else says which they are.
             for paths in [manifests.collect(), paths] {
                 count += paths.len();
@@ -105,9 +107,16 @@ struct Hour(Bucket, u64);
 impl Blocks for Hour {
     fn read(&self, wanted: &[(Block, Range<usize>)]) -> Result<Vec<Vec<u8>>> {
         let read = async |(block, range): &(Block, Range<usize>)| {
-            let bytes = self.0.0.get_range(&block_path(self.1, block), range.start as u64..range.end as u64).await.map_err(failure)?;
+            let bytes = self
+                .0
+                .0
+                .get_range(&block_path(self.1, block), range.start as u64..range.end as u64)
+                .await
+                .map_err(failure)?;
             let is_whole = bytes.len() == range.len();
-            is_whole.then(|| bytes.into()).ok_or_else(|| Error::Failed("the archive is damaged: a page is cut short".into()))
+            is_whole
+                .then(|| bytes.into())
+                .ok_or_else(|| Error::Failed("the archive is damaged: a page is cut short".into()))
         };
         RUNTIME.block_on(stream::iter(wanted).map(read).buffered(32).try_collect())
     }

@@ -70,7 +70,9 @@ async fn answer(State(node): State<Arc<Node>>, method: Method, uri: Uri, headers
     let key = headers.get(AUTHORIZATION).or(headers.get("x-api-key")).map(|key| digest_of(key.as_bytes()));
     match uri.path() {
         "/health" => return serve::json(200, br#"{"status":"ok"}"#.into()),
-        _ if !node.api_keys.is_empty() && key.is_none_or(|key| !node.api_keys.contains(&key)) => return serve::error(401, "Invalid API Key"),
+        _ if !node.api_keys.is_empty() && key.is_none_or(|key| !node.api_keys.contains(&key)) => {
+            return serve::error(401, "Invalid API Key");
+        }
         "/metrics" => return ([(CONTENT_TYPE, "text/plain; version=0.0.4")], node.desk.metrics()).into_response(),
         _ => {}
     }
@@ -82,7 +84,8 @@ async fn answer(State(node): State<Arc<Node>>, method: Method, uri: Uri, headers
             serve::json(status, body)
         }
         Ok(Answer::Opening(opening)) => {
-            ([("content-type", "application/octet-stream"), ("x-accel-buffering", "no")], body_of(opening)).into_response()
+            ([("content-type", "application/octet-stream"), ("x-accel-buffering", "no")], body_of(opening))
+                .into_response()
         }
         Err(_) => serve::error(500, "a bug in commitllm"),
     }

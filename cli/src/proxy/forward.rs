@@ -16,14 +16,30 @@ use tokio::task::spawn_blocking;
 
 /// These describe the application's own connection and body.
 const OWN_HEADERS: [&str; 13] = [
-    "host", "connection", "keep-alive", "content-length", "content-type", "content-encoding", "transfer-encoding",
-    "accept-encoding", "expect", "te", "upgrade", "proxy-authorization", "origin",
+    "host",
+    "connection",
+    "keep-alive",
+    "content-length",
+    "content-type",
+    "content-encoding",
+    "transfer-encoding",
+    "accept-encoding",
+    "expect",
+    "te",
+    "upgrade",
+    "proxy-authorization",
+    "origin",
 ];
 
 /// The headers of the provider's that an application gets. None of them is verified.
 fn passed_on(headers: &HeaderMap) -> HeaderMap {
-    let is_passed = |name: &str| ["retry-after", "x-request-id", "x-ratelimit-"].iter().any(|start| name.starts_with(start));
-    headers.iter().filter(|(name, _)| is_passed(name.as_str())).map(|(name, value)| (name.clone(), value.clone())).collect()
+    let is_passed =
+        |name: &str| ["retry-after", "x-request-id", "x-ratelimit-"].iter().any(|start| name.starts_with(start));
+    headers
+        .iter()
+        .filter(|(name, _)| is_passed(name.as_str()))
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect()
 }
 
 /// The application's end of a call.
@@ -43,9 +59,13 @@ impl Application {
 
     fn begin_stream(&mut self, headers: HeaderMap) {
         let (sender, mut chunks) = mpsc::unbounded_channel();
-        let body = futures_util::stream::poll_fn(move |context| chunks.poll_recv(context).map(|chunk| chunk.map(Ok::<_, Infallible>)));
+        let body = futures_util::stream::poll_fn(move |context| {
+            chunks.poll_recv(context).map(|chunk| chunk.map(Ok::<_, Infallible>))
+        });
         if let Self::Waiting(waiting) = std::mem::replace(self, Self::Streaming(sender)) {
-            waiting.send((headers, [("content-type", "text/event-stream")], Body::from_stream(body)).into_response()).ok();
+            waiting
+                .send((headers, [("content-type", "text/event-stream")], Body::from_stream(body)).into_response())
+                .ok();
         }
     }
 
@@ -107,8 +127,12 @@ impl Forwarding {
         match self.application {
             Application::Waiting(waiting) => {
                 let mut all = self.provider_headers;
-                all.extend(headers.into_iter().filter_map(|(name, value)| Some((HeaderName::from_static(name), HeaderValue::try_from(value).ok()?))));
-                waiting.send((StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), all, body).into_response()).ok();
+                all.extend(headers.into_iter().filter_map(|(name, value)| {
+                    Some((HeaderName::from_static(name), HeaderValue::try_from(value).ok()?))
+                }));
+                waiting
+                    .send((StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY), all, body).into_response())
+                    .ok();
             }
             streaming => streaming.send(body),
         }
@@ -119,7 +143,8 @@ impl Forwarding {
 
     async fn pass(&self) -> Result<Response, reqwest::Error> {
         let response = self.proxy.http.0.get(&self.url).headers(self.headers.clone()).send().await?;
-        Ok((response.status(), [("content-type", "application/json")], Body::from_stream(response.bytes_stream())).into_response())
+        Ok((response.status(), [("content-type", "application/json")], Body::from_stream(response.bytes_stream()))
+            .into_response())
     }
 
     async fn run(mut self, method: Method, body: Bytes) {
@@ -144,16 +169,26 @@ pub async fn handle(State(proxy): State<Arc<Proxy>>, request: Request) -> Respon
     let path = uri.path().trim_end_matches('/');
     let path = path.strip_prefix("/v1").unwrap_or(path);
     if !["/chat/completions", "/completions", "/models"].contains(&path) {
-        return serve::error(404, "this route cannot be verified; the proxy has /v1/chat/completions, /v1/completions and /v1/models");
+        return serve::error(
+            404,
+            "this route cannot be verified; the proxy has /v1/chat/completions, /v1/completions and /v1/models",
+        );
     }
     let limit = commitllm::spec::Request::LIMIT;
     let Ok(body) = axum::body::to_bytes(body, limit).await else {
         return serve::error(413, &format!("the request broke off, or has more than {limit} bytes"));
     };
     OWN_HEADERS.iter().for_each(|&name| drop(headers.remove(name)));
-    let url = format!("{}{path}{}", proxy.upstream.base, uri.query().map_or(String::new(), |query| format!("?{query}")));
+    let url =
+        format!("{}{path}{}", proxy.upstream.base, uri.query().map_or(String::new(), |query| format!("?{query}")));
     let (waiting, response) = oneshot::channel();
-    let forwarding = Forwarding { proxy, url, headers, provider_headers: HeaderMap::new(), application: Application::Waiting(waiting) };
+    let forwarding = Forwarding {
+        proxy,
+        url,
+        headers,
+        provider_headers: HeaderMap::new(),
+        application: Application::Waiting(waiting),
+    };
     tokio::spawn(forwarding.run(method, body));
     response.await.unwrap_or_else(|_| serve::error(422, "the response was not checked: a bug in commitllm"))
 }

@@ -37,9 +37,14 @@ pub struct History {
 impl History {
     pub fn new() -> Self {
         let (responses, cancelled, refused): (Family<_, _>, Counter, Gauge) = Default::default();
-        let (audit_time, mut registry) = (Histogram::new(exponential_buckets(0.01, 3.0, 10)), Registry::with_prefix("commitllm_proxy"));
+        let (audit_time, mut registry) =
+            (Histogram::new(exponential_buckets(0.01, 3.0, 10)), Registry::with_prefix("commitllm_proxy"));
         registry.register("responses", "Calls, by what came of them", responses.clone());
-        registry.register("cancelled", "The unaudited ones that the application left before their receipt came", cancelled.clone());
+        registry.register(
+            "cancelled",
+            "The unaudited ones that the application left before their receipt came",
+            cancelled.clone(),
+        );
         registry.register("audit_seconds", "From a response to the verdict of its audit", audit_time.clone());
         registry.register("refused", "Whether the provider is refused", refused.clone());
         let history = Self { registry, responses, cancelled, audit_time, refused, recent: Mutex::default() };
@@ -70,12 +75,18 @@ impl History {
     pub fn add(&self, mut report: Report, took: Duration) {
         self.count(report.result);
         if matches!(report.result, Tally::Rejected | Tally::Unsupported | Tally::Aborted) {
-            log(format_args!("{}{}", report.message, report.bundle.as_ref().map_or(String::new(), |path| format!("; saved {path}"))));
+            log(format_args!(
+                "{}{}",
+                report.message,
+                report.bundle.as_ref().map_or(String::new(), |path| format!("; saved {path}"))
+            ));
         }
         if report.coverage.is_some() {
             self.audit_time.observe(took.as_secs_f64());
         }
-        if let (Some(verdict), true) = (&mut report.verdict, report.coverage.is_some() || report.result == Tally::Rejected) {
+        if let (Some(verdict), true) =
+            (&mut report.verdict, report.coverage.is_some() || report.result == Tally::Rejected)
+        {
             (verdict.text, verdict.response) = (verdict.text[..verdict.text.floor_char_boundary(TEXT)].into(), None);
             let audits = &mut self.recent().audits;
             audits.push_front((audits.front().map_or(1, |(number, _)| number + 1), report));

@@ -66,7 +66,9 @@ pub struct Options {
 }
 
 fn parse_share(text: &str) -> Result<f64> {
-    let share = text.strip_suffix('%').map_or_else(|| text.parse(), |percent| percent.parse().map(|percent: f64| percent / 100.0));
+    let share = text
+        .strip_suffix('%')
+        .map_or_else(|| text.parse(), |percent| percent.parse().map(|percent: f64| percent / 100.0));
     share.ok().filter(|share| (0.0..=1.0).contains(share)).context("write it as 0.05 or as 5%")
 }
 
@@ -104,7 +106,8 @@ async fn only_local(request: Request, next: Next) -> Response {
 
 async fn metrics(State(proxy): State<Arc<Proxy>>) -> Response {
     let is_refused = proxy.standing().is_some_and(|standing| standing.refusal.is_some());
-    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], proxy.history.metrics(is_refused)).into_response()
+    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], proxy.history.metrics(is_refused))
+        .into_response()
 }
 
 async fn status(State(proxy): State<Arc<Proxy>>, audit: Option<Path<u64>>) -> Response {
@@ -119,17 +122,27 @@ impl Proxy {
 }
 
 pub fn run(options: &Options) -> Result<()> {
-    ensure!(options.listen.ip().is_loopback(), "the proxy listens only on loopback, since it shows replies and has no login");
+    ensure!(
+        options.listen.ip().is_loopback(),
+        "the proxy listens only on loopback, since it shows replies and has no login"
+    );
     let Options { audit_rate, hold, .. } = *options;
     let (level, byte_budget) = (options.audit.into(), options.byte_budget.unwrap_or(u64::MAX));
     let (upstream, directory) = (Endpoint::parse(&options.upstream)?, options.directory.path()?);
     let client = Client::new(Settings { directory, audit_rate, level, hold, byte_budget }, verifiers(options)?)?;
     let proxy = Proxy { client, upstream, http: Http::new()?, history: History::new(), audit_rate };
     if proxy.standing().is_some_and(|standing| standing.refusal.is_some()) {
-        report::log(format_args!("{} is refused; `commitllm providers` says why, and can clear it", proxy.upstream.base));
+        report::log(format_args!(
+            "{} is refused; `commitllm providers` says why, and can clear it",
+            proxy.upstream.base
+        ));
     }
-    let router = Router::new().route("/", get(status)).route("/audits/{number}", get(status)).route("/metrics", get(metrics));
-    serve::run(options.listen, router.fallback(forward::handle).layer(middleware::from_fn(only_local)).with_state(proxy.into()))
+    let router =
+        Router::new().route("/", get(status)).route("/audits/{number}", get(status)).route("/metrics", get(metrics));
+    serve::run(
+        options.listen,
+        router.fallback(forward::handle).layer(middleware::from_fn(only_local)).with_state(proxy.into()),
+    )
 }
 
 #[derive(Args)]
@@ -154,7 +167,12 @@ pub fn providers(options: &Providers, json: bool) -> Result<()> {
         lines.push(format!("{provider}: {}", if refusal.is_some() { "REFUSED" } else { "in good standing" }));
         lines.extend(signer.map(|signer| format!("  signer  {signer}")));
         for (label, field) in [("cause ", "message"), ("bundle", "bundle")] {
-            lines.extend(refusal.as_ref().and_then(|refusal| refusal[field].as_str()).map(|text| format!("  {label}  {}", report::one_line(text))));
+            lines.extend(
+                refusal
+                    .as_ref()
+                    .and_then(|refusal| refusal[field].as_str())
+                    .map(|text| format!("  {label}  {}", report::one_line(text))),
+            );
         }
     }
     report::print(&(lines.join("\n") + "\n"))

@@ -110,11 +110,15 @@ struct Call: Sendable {
   }
 
   func run(client: Handle, body: Data, passOn: (Data) -> Void) async throws -> Reply {
-    var (begun, retryAfter): (OpaquePointer?, String?)
-    var next = try Action { next in
-      client.use { client in body.lend { cl_call_new(client, "POST", url.absoluteString, $0, $1, &begun, &next) } }
+    var next = try Action { _ in CL_OK }
+    var retryAfter: String?
+    let call = try Handle(free: cl_call_free) { begun in
+      next = try Action { next in
+        client.use { client in body.lend { cl_call_new(client, "POST", url.absoluteString, $0, $1, &begun, &next) } }
+      }
+      return CL_OK
     }
-    if let call = try Handle(free: cl_call_free, make: { ($0 = begun, CL_OK).1 }) {
+    if let call {
       let ended = try await relay(call, body: next.body, retryAfter: &retryAfter, passOn: passOn)
       // A task of its own, so that an audit goes on when the app has left.
       next = try await Task {

@@ -43,7 +43,9 @@ final class VerifierTests: XCTestCase {
     try request.start(sequence: 0)
     let rows = request.prompt.enumerated().map { Row(sequence: 0, position: UInt32($0), token: $1) }
     try provider.pass(rows: rows) { batch in
-      let names = (0..<5).flatMap { layer in ["attn_q", "attn_output", "ffn_gate", "ffn_down"].map { "blk.\(layer).\($0)" } }
+      let names = (0..<5).flatMap { layer in
+        ["attn_q", "attn_output", "ffn_gate", "ffn_down"].map { "blk.\(layer).\($0)" }
+      }
       for name in names + ["output"] {
         let matmul = try provider.matmul(named: name + ".weight")
         try batch?.record(matmul, rows: rows, input: Data(count: 3 * 34 * (name.hasSuffix("down") ? 16 : 8)))
@@ -72,7 +74,8 @@ final class ClientTests: XCTestCase {
     var settings = Client.Settings()
     (settings.directory, settings.auditRate) = (scratch(), 1)
     change(&settings)
-    return try Client(verifiers: ["": Verifier(key: Data(contentsOf: URL(fileURLWithPath: given("KEY"))))], settings: settings)
+    return try Client(
+      verifiers: ["": Verifier(key: Data(contentsOf: URL(fileURLWithPath: given("KEY"))))], settings: settings)
   }
 
   func url(_ server: String) throws -> URL { try URL(string: given(server) + "/v1/chat/completions")! }
@@ -98,7 +101,9 @@ final class ClientTests: XCTestCase {
       }
     }
     XCTAssertEqual([kinds.first, kinds.last], ["text", "verified"])
-    let results = try await [result(client { $0.auditRate = 0 }, "HONEST"), result(client { $0.byteBudget = 1000 }, "HONEST")]
+    let results = try await [
+      result(client { $0.auditRate = 0 }, "HONEST"), result(client { $0.byteBudget = 1000 }, "HONEST"),
+    ]
     XCTAssertEqual(results.map(\.result), [.unaudited, .unsupported])
   }
 
@@ -113,7 +118,9 @@ final class ClientTests: XCTestCase {
 
   func testLeavingAccusesNobody() async throws {
     let client = try client()
-    for try await _ in try client.stream(body(#", "stream": true, "max_tokens": 4000"#), to: url("HONEST"), headers: headers) {
+    for try await _ in try client.stream(
+      body(#", "stream": true, "max_tokens": 4000"#), to: url("HONEST"), headers: headers)
+    {
       break
     }
     let report = try await result(client, "HONEST")
