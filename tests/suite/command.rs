@@ -77,6 +77,27 @@ fn a_key_is_private_and_never_overwritten_unasked() {
 }
 
 #[test]
+fn each_of_many_keys_audits_and_chat_asks_again_for_an_opening() {
+    let (shell, model) = (Shell(scratch()), synthetic("tiny-q8_0"));
+    let keygen = ["keygen", model.to_str().unwrap(), "--count", "2", "-o", "keys"];
+    shell.expect(&keygen, 0, "Wrote 2 keys");
+    shell.expect(&keygen, 2, "--force");
+    assert_ne!(shell.read("keys/001.key"), shell.read("keys/002.key"));
+
+    let server = Server::traced(&model, &[]);
+    let (link, url, requests) = (Meddler::new(&server.url), server.url.clone(), std::sync::atomic::AtomicUsize::new(0));
+    link.set(move |asked| match (requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed) % 3, asked.pass_to(&url)) {
+        (1, (status, opening)) => (status, opening[..1000].into()),
+        (_, whole) => whole,
+    });
+    for key in ["keys/001.key", "keys/002.key"] {
+        shell.expect(&["chat", "--url", &link.url, "--key", key, "--max-tokens", "3", "--save", "bundle", "--force", "Hi"], 0, "VERIFIED");
+        shell.expect(&["verify", "bundle", "--key", key], 0, "VERIFIED");
+    }
+    assert_eq!(link.asked("open").len(), 4);
+}
+
+#[test]
 fn chat_save_verify_inspect() {
     let (shell, server) = (Shell::with_key(), Server::traced(&smollm2("q8_0"), &["--api-key", "secret"]));
     let model = smollm2("q8_0");
