@@ -52,7 +52,7 @@ fn version_1_receipt_and_challenge() {
 
 #[test]
 fn a_later_version_is_refused_by_its_number() {
-    let later = |bytes: &[u8]| [&bytes[..8], &[2], &bytes[9..]].concat();
+    let later = |bytes: &[u8]| [&bytes[..8], &[3], &bytes[9..]].concat();
     let later_file = |file| sample::sealed(&later(sample::unsealed(file)));
     for error in [
         Key::decode(&later_file(KEY)).err(),
@@ -60,6 +60,6 @@ fn a_later_version_is_refused_by_its_number() {
         SignedReceipt::decode(&later(include_bytes!("samples/v1/honest.receipt"))).err(),
         Kind::Challenge.decode::<Challenge>(&later(include_bytes!("samples/v1/honest.challenge"))).err(),
     ] {
-        assert!(matches!(&error, Some(Error::Unsupported(cause)) if cause.starts_with("version 2 ")), "{error:?}");
+        assert!(matches!(&error, Some(Error::Unsupported(cause)) if cause.starts_with("version 3 ")), "{error:?}");
     }
 }

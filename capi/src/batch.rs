@@ -31,7 +31,7 @@ const _: () = assert!(
 fn matrix_of(layer: u32, matrix: u32) -> ffi::Result<Matrix> {
     let role = MATRICES.iter().position(|&known| known == matrix);
     let role = role.ok_or_else(|| Failure::argument("`matrix` is no CL_MATRIX_ constant"))?;
-    Ok(Matrix { layer: layer as usize, role: Role::ALL[role] })
+    Ok(Matrix::new(layer as usize, Role::ALL[role]))
 }
 
 /// Announces a forward pass. `*batch` is null if no row is traced. It may wait, for the hashing thread or the ring.
@@ -67,6 +67,7 @@ pub unsafe extern "C" fn cl_batch_end(batch: *mut cl_batch, computed: bool) -> c
 
 /// Records a matmul's input. `input` holds `input_size` bytes: row after row as the kernel's own quantiser makes it,
 /// in the form that cl_find_matmul names. After the last layer's K and V, only rows that yield logits are needed.
+/// In a mixture of experts, a row for CL_MATRIX_DOWN holds the inputs of all the experts that ran, end to end.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn cl_trace_matmul(
     batch: *const cl_batch,
@@ -125,6 +126,48 @@ pub unsafe extern "C" fn cl_trace_attention(
             ffi::slice(values, count, "values")?,
         );
         ffi::shared(batch, "batch")?.0.attention(layer as usize, rows, keys, values).map_err(Failure::argument)
+    })
+}
+
+/// In place of cl_trace_attention, takes K and V of any of the cache's types: `keys_size` and `values_size` bytes, row
+/// after row, head after head.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_trace_cache(
+    batch: *const cl_batch,
+    layer: u32,
+    rows: *const cl_row,
+    row_count: usize,
+    keys: *const c_void,
+    keys_size: usize,
+    values: *const c_void,
+    values_size: usize,
+) -> cl_status {
+    // SAFETY: the caller's contract.
+    ffi::guard(|| unsafe {
+        let (rows, keys, values) = (
+            ffi::slice(rows.cast(), row_count, "rows")?,
+            ffi::slice(keys.cast(), keys_size, "keys")?,
+            ffi::slice(values.cast(), values_size, "values")?,
+        );
+        ffi::shared(batch, "batch")?.0.cache(layer as usize, rows, keys, values).map_err(Failure::argument)
+    })
+}
+
+/// Records the experts that a layer's router chose: `count` numbers, row after row, each row's in the order of their
+/// inputs to CL_MATRIX_DOWN.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cl_trace_experts(
+    batch: *const cl_batch,
+    layer: u32,
+    rows: *const cl_row,
+    row_count: usize,
+    experts: *const u32,
+    count: usize,
+) -> cl_status {
+    // SAFETY: the caller's contract.
+    ffi::guard(|| unsafe {
+        let (rows, experts) = (ffi::slice(rows.cast(), row_count, "rows")?, ffi::slice(experts, count, "experts")?);
+        ffi::shared(batch, "batch")?.0.experts(layer as usize, rows, experts).map_err(Failure::argument)
     })
 }
 

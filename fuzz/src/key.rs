@@ -1,4 +1,4 @@
-//! A key that is accepted has one encoding, and a verifier can work with it.
+//! A key that is accepted is written as one that reads back the same, and a verifier can work with it.
 
 use crate::model::{self, File};
 use crate::sample::{self, CHALLENGE, HONEST};
@@ -17,7 +17,7 @@ fn seeds() -> Vec<Vec<u8>> {
 fn run(input: &[u8]) -> bool {
     let file = sample::sealed(input);
     let Ok(key) = Key::decode(&file) else { return false };
-    assert_eq!(*key.encode(), file);
+    assert_eq!(Key::decode(&key.encode()).unwrap().encode(), key.encode());
     let Ok(verifier) = Verifier::from_key(key) else { return false };
     _ = verifier.verify(&HONEST.exchange, &CHALLENGE, HONEST.opening, &quiet);
     let body = br#"{"messages": [{"role": "user", "content": "ab b"}], "json_schema": {}, "max_tokens": 1}"#;

@@ -28,3 +28,11 @@ pub fn pack_low_bits<'a>(runs: impl Iterator<Item = &'a [u8; 32]>, bits: &mut [u
         *bits = _mm256_movemask_epi8(_mm256_slli_epi16::<7>(transmute!(*run))).to_le_bytes();
     }
 }
+
+#[target_feature(enable = "avx2")]
+pub fn look_up(table: &[u8; 16], codes: &mut [u8]) {
+    let table: __m256i = transmute!([*table; 2]);
+    for run in codes.as_chunks_mut::<32>().0 {
+        *run = transmute!(_mm256_shuffle_epi8(table, transmute!(*run)));
+    }
+}

@@ -38,3 +38,13 @@ pub fn pack_low_bits<'a>(runs: impl Iterator<Item = &'a [u8; 32]>, bits: &mut [u
         *byte = ((u64::from_le_bytes(*eight) & 0x0101_0101_0101_0101).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
     }
 }
+
+/// Replaces each code, which is below 16, with its entry of a table. There is a multiple of 32 of them.
+pub fn look_up(table: &[u8; 16], codes: &mut [u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if Isa::current() >= Isa::Avx2 {
+        // SAFETY: `current` names only what the CPU has.
+        return unsafe { avx2::look_up(table, codes) };
+    }
+    codes.iter_mut().for_each(|code| *code = table[usize::from(*code & 15)]);
+}

@@ -29,11 +29,41 @@ pub fn bit_length(value: f64) -> i64 {
     (value.to_bits() >> 52) as i64 - 1022
 }
 
+/// The largest power of two that is no more than a normal value's magnitude.
+#[inline(always)]
+fn binade(value: f64) -> f64 {
+    f64::from_bits(value.to_bits() & (0x7ff << 52))
+}
+
 /// Half the distance from an `f16` value to the next one away from zero.
 #[inline(always)]
 pub fn half_ulp_f16(value: f64) -> f64 {
-    let binade = f64::from_bits(value.to_bits() & (0x7ff << 52));
-    larger(binade, power_of_two(-14)) * power_of_two(-11)
+    larger(binade(value), power_of_two(-14)) * power_of_two(-11)
+}
+
+/// The same for a bfloat16.
+#[inline(always)]
+pub fn half_ulp_bf16(value: f64) -> f64 {
+    larger(binade(value), power_of_two(-126)) * power_of_two(-8)
+}
+
+/// The nearest value of a format whose values lie twice `half_ulp` apart here, ties to even.
+#[inline(always)]
+fn round_with(value: f64, half_ulp: f64) -> f64 {
+    let rounder = 2.0 * half_ulp * ROUNDER;
+    (value + rounder) - rounder
+}
+
+/// The nearest `f16`, as if that never overflowed.
+#[inline(always)]
+pub fn round_to_f16(value: f64) -> f64 {
+    round_with(value, half_ulp_f16(value))
+}
+
+/// The nearest bfloat16.
+#[inline(always)]
+pub fn round_to_bf16(value: f64) -> f64 {
+    round_with(value, half_ulp_bf16(value))
 }
 
 /// The larger of two values, or the first if it is NaN.
@@ -53,6 +83,15 @@ pub fn exp(x: f64) -> f64 {
         series = series * r + 1.0 / factorial;
     }
     if x < -700.0 { 0.0 } else { series * power_of_two(round_to_int(halvings)) }
+}
+
+/// tanh `x` within a relative 1e-10.
+#[inline(always)]
+pub fn tanh(x: f64) -> f64 {
+    let (square, decay) = (x * x, exp(-2.0 * x.abs()));
+    // Near 0 the quotient would cancel.
+    let series = x * (1.0 - square * (1.0 / 3.0 - square * (2.0 / 15.0 - square * (17.0 / 315.0))));
+    if x.abs() < 0.08 { series } else { ((1.0 - decay) / (1.0 + decay)).copysign(x) }
 }
 
 /// `Σ term(a[i], b[i])`. Term i goes to accumulator i mod 16, and the accumulators are folded in halves.
@@ -119,4 +158,10 @@ pub fn widen_f16(bits: u16) -> f64 {
         _ => f32::NAN.to_bits(),
     };
     f32::from_bits(widened | sign).into()
+}
+
+/// Widens the bits of a bfloat16.
+#[inline(always)]
+pub fn widen_bf16(bits: u16) -> f64 {
+    f32::from_bits(u32::from(bits) << 16).into()
 }

@@ -3,7 +3,7 @@
 use super::float::{self, power_of_two, round_to_int};
 use super::vectorised;
 
-/// Every supported weight is a multiple of 2^-this, the smallest `f16`.
+/// Weights are multiples of 2^-this, the smallest `f16`, or are rounded to such.
 pub const WEIGHT_EXPONENT: i64 = 24;
 
 /// Bits that the norms of a weight row and an input share. Their product then stays below 2^60.
@@ -24,12 +24,36 @@ pub enum Operand {
         /// Whether the kernel rounds the weights' own scales and offsets to `f16`.
         half_weights: bool,
     },
+    /// Codes that share one scale. They need no grid, so their products are the kernel's own integer sums.
+    Row {
+        /// One for each element.
+        codes: Vec<i8>,
+        /// The scale.
+        scale: f64,
+    },
+}
+
+impl Operand {
+    /// One of `count` equal parts, which no block may straddle.
+    pub fn part(&self, index: usize, count: usize) -> Self {
+        fn cut<T: Clone>(items: &[T], index: usize, count: usize) -> Vec<T> {
+            items[items.len() / count * index..][..items.len() / count].to_vec()
+        }
+        match *self {
+            Self::Float(ref values) => Self::Float(cut(values, index, count)),
+            Self::Blocks { ref codes, ref scales, ref sums, half_weights } => {
+                let [scales, sums] = [scales, sums].map(|items| cut(items, index, count));
+                Self::Blocks { codes: cut(codes, index, count), scales, sums, half_weights }
+            }
+            Self::Row { ref codes, scale } => Self::Row { codes: cut(codes, index, count), scale },
+        }
+    }
 }
 
 /// An [`Operand`] on its grid.
 #[derive(Default)]
 pub struct GridInput {
-    /// The elements, in units of 2^-`exponent`.
+    /// The elements, in multiples of `unit`.
     pub values: Vec<i64>,
     /// The codes, if the operand has any.
     pub codes: Vec<i8>,
@@ -39,8 +63,8 @@ pub struct GridInput {
     pub excess: Vec<i64>,
     /// As in [`Operand::Blocks`].
     pub half_weights: bool,
-    /// Sets the grid.
-    pub exponent: i64,
+    /// The step of the grid.
+    pub unit: f64,
     /// The operand's Euclidean norm. If that is not finite, the values are all zero.
     pub norm: f64,
     /// The norm of what the grid changed.
@@ -66,6 +90,11 @@ impl GridInput {
                 let excess = snapped.scales.split_off(blocks);
                 Self { values: expand(&codes, &snapped.scales), codes, excess, half_weights, ..snapped }
             }
+            Operand::Row { codes, scale } => {
+                let (values, norm) =
+                    (codes.iter().map(|&code| code.into()).collect(), square_sums(&codes, 1)[0].sqrt());
+                Self { values, codes, scales: vec![1], unit: scale, norm: scale.abs() * norm, ..Self::default() }
+            }
         }
     }
 }
@@ -90,8 +119,9 @@ vectorised! {
         let norm = float::sum_of(scales, squares, |scale, square| scale * scale * square).sqrt();
         let mut input = GridInput { scales: vec![0; scales.len()], norm, ..GridInput::default() };
         if norm > 0.0 && norm.is_finite() {
-            input.exponent = NORM_BITS - weight_bits - float::bit_length(norm);
-            let (up, down) = (power_of_two(input.exponent), power_of_two(-input.exponent));
+            let exponent = NORM_BITS - weight_bits - float::bit_length(norm);
+            let (up, down) = (power_of_two(exponent), power_of_two(-exponent));
+            input.unit = down;
             for ((snapped, &scale), &square) in input.scales.iter_mut().zip(scales).zip(squares) {
                 *snapped = if square == 0.0 { 0 } else { round_to_int(scale * up) };
             }

@@ -1,10 +1,11 @@
 //! Everything about a model that a replay needs, apart from its matrices.
 
 use super::Vocabulary;
+use super::features::{Features, Projection};
 use super::lists::at_most;
 use super::quant::WeightType;
 use crate::Result;
-use crate::error::require;
+use crate::error::{refuse, require};
 use crate::hash::Digest;
 use crate::math::float;
 use crate::math::grid::WEIGHT_EXPONENT;
@@ -12,10 +13,12 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 /// The most columns that a matrix may have.
 pub const MAX_WIDTH: usize = 1 << 16;
-const MAX_LAYERS: usize = 1024;
+pub const MAX_LAYERS: usize = 1024;
+const MAX_EXPERTS: usize = 1024;
 pub const MAX_MATRICES: usize = 7 * MAX_LAYERS + 1;
 
-/// The public part of a key, which anyone with the weights can recompute.
+/// The public part of a key, which anyone with the weights can recompute. Its Borsh form is that of version 1 of the
+/// key; version 2 appends the fields that this skips.
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
 pub struct Description {
     /// `R_W`.
@@ -40,16 +43,19 @@ pub struct Description {
     /// In the order of [`Shape::matrices`].
     #[borsh(deserialize_with = "at_most::<MAX_MATRICES, _>")]
     pub matrices: Vec<MatrixInfo>,
+    /// What its architecture adds to the shared steps.
+    #[borsh(skip)]
+    pub features: Features,
 }
 
-/// The sizes and constants of a `llama` model.
+/// The sizes and constants that every architecture has.
 #[derive(Clone, Copy, Debug, BorshSerialize, BorshDeserialize, serde::Serialize)]
 pub struct Shape {
     /// Transformer layers.
     pub layers: usize,
     /// Width of the residual.
     pub width: usize,
-    /// Width of the FFN.
+    /// Width of the FFN, or of one expert.
     pub ffn: usize,
     /// Query heads.
     pub heads: usize,
@@ -65,6 +71,19 @@ pub struct Shape {
     pub epsilon: f32,
     /// RoPE base.
     pub rope_base: f32,
+    /// Set if each FFN is a mixture of experts.
+    #[borsh(skip)]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub experts: Option<Experts>,
+}
+
+/// A mixture of experts: a softmax router picks the best few, and their weights are scaled to add up to 1.
+#[derive(Clone, Copy, Debug, BorshSerialize, BorshDeserialize, serde::Serialize)]
+pub struct Experts {
+    /// How many a layer has.
+    pub count: usize,
+    /// How many a position uses.
+    pub used: usize,
 }
 
 /// Sampler settings from the file, or else llama.cpp's own.
@@ -91,11 +110,13 @@ pub enum Role {
     Up,
     Down,
     Head,
+    Router,
 }
 
 impl Role {
-    /// Those of a layer, in order, and then the LM head.
-    pub const ALL: [Self; 8] = [Self::Q, Self::K, Self::V, Self::Out, Self::Gate, Self::Up, Self::Down, Self::Head];
+    /// Those that every layer has, in order, then the LM head and the router.
+    pub const ALL: [Self; 9] =
+        [Self::Q, Self::K, Self::V, Self::Out, Self::Gate, Self::Up, Self::Down, Self::Head, Self::Router];
 }
 
 /// One matrix of the model. The LM head counts as the layer after the last.
@@ -105,12 +126,14 @@ pub struct Matrix {
     pub layer: usize,
     /// What it does there.
     pub role: Role,
+    /// Which expert's it is, or else 0.
+    pub expert: usize,
 }
 
 impl Matrix {
-    /// Its place in [`Shape::matrices`].
-    pub fn index(self) -> usize {
-        7 * self.layer + self.role as usize % 7
+    /// The only matrix in this role, or the first expert's.
+    pub fn new(layer: usize, role: Role) -> Self {
+        Self { layer, role, expert: 0 }
     }
 }
 
@@ -128,7 +151,7 @@ pub struct MatrixInfo {
 pub struct RowNorms {
     /// The top 15 bits of the `f64` that code 0 stands for. Code 255 covers the largest row.
     base: u16,
-    /// One for each row.
+    /// One for each row, expert after expert.
     pub codes: Vec<u8>,
 }
 
@@ -160,10 +183,25 @@ impl RowNorms {
 }
 
 impl Shape {
-    /// The seven matrices of each layer, then the LM head.
+    /// The seven matrices of each layer, the LM head, and then each layer's router. The first expert stands for all.
     pub fn matrices(&self) -> impl Iterator<Item = Matrix> + use<> {
-        let layers = (0..self.layers).flat_map(|layer| Role::ALL[..7].iter().map(move |&role| Matrix { layer, role }));
-        layers.chain([Matrix { layer: self.layers, role: Role::Head }])
+        let layers =
+            (0..self.layers).flat_map(|layer| Role::ALL[..7].iter().map(move |&role| Matrix::new(layer, role)));
+        let routers = (0..self.experts.map_or(0, |_| self.layers)).map(|layer| Matrix::new(layer, Role::Router));
+        layers.chain([Matrix::new(self.layers, Role::Head)]).chain(routers)
+    }
+
+    /// The place of a matrix in [`Self::matrices`].
+    pub fn index_of(&self, matrix: Matrix) -> usize {
+        match matrix.role {
+            Role::Router => 7 * self.layers + 1 + matrix.layer,
+            role => 7 * matrix.layer + role as usize % 7,
+        }
+    }
+
+    /// How many matrices a layer has in this role.
+    pub fn copies_of(&self, role: Role) -> usize {
+        self.experts.filter(|_| matches!(role, Role::Gate | Role::Up | Role::Down)).map_or(1, |experts| experts.count)
     }
 
     /// Rows and columns.
@@ -175,10 +213,11 @@ impl Shape {
             Role::Gate | Role::Up => (self.ffn, self.width),
             Role::Down => (self.width, self.ffn),
             Role::Head => (self.tokens, self.width),
+            Role::Router => (self.experts.map_or(0, |experts| experts.count), self.width),
         }
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         let limits = [
             ("layer count", self.layers, MAX_LAYERS),
             ("width", self.width, MAX_WIDTH),
@@ -189,7 +228,14 @@ impl Shape {
             ("vocabulary size", self.tokens, Vocabulary::MAX_TOKENS),
             ("context length", self.context, 1 << 24),
         ];
-        for (what, value, limit) in limits {
+        let of_experts = self.experts.into_iter().flat_map(|Experts { count, used }| {
+            [
+                ("layer count", self.layers, MAX_MATRICES / 8),
+                ("expert count", count, MAX_EXPERTS),
+                ("count of used experts", used, count.min(MAX_WIDTH / self.ffn.max(1))),
+            ]
+        });
+        for (what, value, limit) in limits.into_iter().chain(of_experts) {
             require!((1..=limit).contains(&value), "the model's {what} is {value}; it must be from 1 to {limit}");
         }
         require!(self.heads.is_multiple_of(self.kv_heads), "the KV heads do not divide the query heads");
@@ -201,6 +247,16 @@ impl Shape {
 }
 
 impl Description {
+    /// The type and row norms of a matrix.
+    pub fn info(&self, matrix: Matrix) -> &MatrixInfo {
+        &self.matrices[self.shape.index_of(matrix)]
+    }
+
+    /// What follows its product.
+    pub fn projection(&self, matrix: Matrix) -> &Projection {
+        &self.features.projections[self.shape.index_of(matrix)]
+    }
+
     /// Checks that the parts fit together, so that no later index can miss.
     pub fn validate(&self) -> Result<()> {
         let shape = &self.shape;
@@ -211,13 +267,9 @@ impl Description {
             self.norms.len() == 2 * shape.layers + 1 && self.norms.iter().all(|norm| sound(norm, shape.width)),
             "a norm's weights are missing or not finite"
         );
-        require!(
-            sound(&self.rope_factors, shape.head_size / 2) && self.rope_factors.iter().all(|&factor| factor > 0.0),
-            "the RoPE factors are not all positive"
-        );
         let fits = |(matrix, info): (Matrix, &MatrixInfo)| {
             let (rows, columns) = shape.size_of(matrix.role);
-            info.norms.codes.len() == rows
+            info.norms.codes.len() == rows * shape.copies_of(matrix.role)
                 && columns.is_multiple_of(info.kind.block().0)
                 && (RowNorms::FLOOR..=RowNorms::LIMIT).contains(&info.norms.value(255))
         };
@@ -227,6 +279,9 @@ impl Description {
                 && shape.width.is_multiple_of(self.embedding_type.block().0),
             "the matrices do not fit the model's shape"
         );
-        Ok(())
+        if self.embedding_type == WeightType::I8 {
+            refuse!("an embedding table of type I8");
+        }
+        self.features.validate(self)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::error::{kind_of_file, refuse, require};
 use crate::{Error, Result};
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
@@ -263,9 +263,22 @@ impl Gguf {
         &self.tensors
     }
 
+    /// Whether it stands for a safetensors checkpoint.
+    pub fn is_checkpoint(&self) -> bool {
+        false
+    }
+
     /// Bytes in all its files.
     pub fn size(&self) -> u64 {
         self.files.iter().map(|file| file.len() as u64).sum()
+    }
+
+    /// Takes the pages of some of a tensor's data out of this process's resident set. They stay in the system's cache.
+    pub fn release(&self, tensor: &Tensor, data: &[u8]) {
+        let file = &self.files[tensor.file];
+        let offset = data.as_ptr().addr() - file.as_ptr().addr();
+        // SAFETY: the mapping is shared and read-only, so a page that is read again comes back the same.
+        _ = unsafe { file.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, data.len()) };
     }
 
     /// The first `size` bytes of a tensor, unless the file ends before them.

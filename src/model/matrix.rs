@@ -1,6 +1,7 @@
 //! The passes over one matrix of weights: exact products, row norms, and the fold for a key.
 
-use super::quant::{Fold, Unpacked, WeightType, decode_for_fold, decode_row, half_on_grid};
+use super::blocks::minifloat_exponent;
+use super::quant::{Fold, Unpacked, WeightType, decode_for_fold, decode_row, float_at, float_on_grid, half_on_grid};
 use crate::math::codes::{GROUP, STRIDE, group_dots};
 use crate::math::field::{self, RowSum};
 use crate::math::grid::{GridInput, WEIGHT_EXPONENT};
@@ -68,11 +69,50 @@ impl<'a> WeightMatrix<'a> {
         }
     }
 
+    /// The weights of a row as they are, on the grid or not.
+    pub fn values(&self, index: usize) -> Vec<f64> {
+        let (row, kind, mut scratch) = (self.row(index), self.kind, Unpacked::new(self.columns));
+        match kind {
+            WeightType::F32 => row.as_chunks::<4>().0.iter().map(|&bytes| float_at(kind, bytes)).collect(),
+            WeightType::F16 | WeightType::BF16 => {
+                row.as_chunks::<2>().0.iter().map(|&bytes| float_at(kind, bytes)).collect()
+            }
+            WeightType::MXFP4 => {
+                scratch.unpack(kind, row);
+                let blocks = row.chunks(kind.block().1).zip(scratch.codes.chunks(kind.block().0));
+                let values = blocks.flat_map(|(block, codes)| {
+                    let scale = float::power_of_two(minifloat_exponent(block));
+                    codes.iter().map(move |&code| (f64::from(code) - 128.0) * scale)
+                });
+                values.collect()
+            }
+            _ => {
+                let mut weights = vec![0; self.columns];
+                decode_row(kind, row, &mut scratch, &mut weights);
+                weights.into_iter().map(|weight| weight as f64 * float::power_of_two(-WEIGHT_EXPONENT)).collect()
+            }
+        }
+    }
+
+    /// A bound on the distance from each row to its place on the grid.
+    pub fn grid_error(self) -> f32 {
+        if self.kind.is_on_grid() {
+            return 0.0;
+        }
+        let tasks = self.bytes.par_chunks(TASK_BYTES.next_multiple_of(self.row_bytes()));
+        let squares = tasks.map(|bytes| {
+            let (part, mut most) = (Self { bytes, ..self }, 0.0_f64);
+            part.for_each_row(|index, weights| most = most.max(squared_distance(&part.values(index), weights)));
+            most
+        });
+        (squares.reduce(|| 0.0, f64::max).sqrt() as f32).next_up()
+    }
+
     /// The exact product with an input that has codes if, and only if, the weights have.
     pub fn multiply(self, input: &GridInput, products: &mut [i64]) {
         let tasks = self.tasks(TASK_BYTES.div_ceil(self.row_bytes()), products);
-        if self.kind == WeightType::F16 {
-            tasks.for_each(|(part, products)| multiply_halves(part.bytes, &input.values, products));
+        if self.kind.is_float() {
+            tasks.for_each(|(part, products)| multiply_floats(&part, &input.values, products));
         } else {
             let groups = Groups::new(input);
             tasks.for_each(|(part, products)| multiply_codes(&part, &groups, products));
@@ -123,13 +163,28 @@ vectorised! {
     }
 }
 
+vectorised! {
+    fn squared_distance(values: &[f64], weights: &[i64]) -> f64 {
+        let moved = |value: f64, weight: i64| value - weight as f64 * float::power_of_two(-WEIGHT_EXPONENT);
+        float::sum_of(values, weights, |value, weight| moved(value, weight) * moved(value, weight))
+    }
+}
+
 // Terms may wrap in both kernels: the grid keeps the whole sum in range, and that is all that counts modulo 2^64.
 
 vectorised! {
-    fn multiply_halves(rows: &[u8], input: &[i64], products: &mut [i64]) {
-        for (product, row) in products.iter_mut().zip(rows.as_chunks().0.chunks_exact(input.len())) {
-            let terms = row.iter().zip(input).map(|(&half, &x)| half_on_grid(half).wrapping_mul(x));
-            *product = terms.fold(0, i64::wrapping_add);
+    fn multiply_floats(matrix: &WeightMatrix, input: &[i64], products: &mut [i64]) {
+        #[inline(always)]
+        fn rows<const SIZE: usize>(bytes: &[u8], input: &[i64], products: &mut [i64], decode: impl Fn([u8; SIZE]) -> i64) {
+            for (product, row) in products.iter_mut().zip(bytes.as_chunks().0.chunks_exact(input.len())) {
+                let terms = row.iter().zip(input).map(|(&weight, &x)| decode(weight).wrapping_mul(x));
+                *product = terms.fold(0, i64::wrapping_add);
+            }
+        }
+        match matrix.kind {
+            WeightType::F16 => rows(matrix.bytes, input, products, half_on_grid),
+            WeightType::BF16 => rows::<2>(matrix.bytes, input, products, |bytes| float_on_grid(float_at(WeightType::BF16, bytes))),
+            _ => rows::<4>(matrix.bytes, input, products, |bytes| float_on_grid(float_at(WeightType::F32, bytes))),
         }
     }
 }

@@ -82,6 +82,9 @@ pub enum Splitter {
     Qwen2,
     Qwen35,
     Gemma4,
+    Dbrx,
+    Tekken,
+    Gpt4o,
 }
 
 /// Names that end generation whatever the metadata says.
@@ -145,7 +148,10 @@ fn read_model(gguf: &Gguf, ids: &HashMap<&str, u32>) -> Result<TokenizerModel> {
         "gemma4" => Splitter::Gemma4,
         "gpt2" => match gguf.optional("tokenizer.ggml.pre", Value::text)?.unwrap_or("default") {
             "gpt-2" | "phi-2" => Splitter::Gpt2,
-            "smollm" => Splitter::SmolLm,
+            "smollm" | "refact" | "starcoder" => Splitter::SmolLm,
+            "dbrx" | "smaug-bpe" => Splitter::Dbrx,
+            "tekken" | "pixtral" => Splitter::Tekken,
+            "gpt-4o" => Splitter::Gpt4o,
             "llama-bpe" | "llama3" | "llama-v3" | "falcon3" => Splitter::Llama3,
             "qwen2" | "deepseek-r1-qwen" => Splitter::Qwen2,
             "qwen35" => Splitter::Qwen35,
@@ -227,7 +233,8 @@ impl Vocabulary {
             bos: token("bos_token_id")?.or(valid(default_ids[0])),
             eos,
             add_bos: splitter == Some(Splitter::Gemma4)
-                || flag("add_bos_token")?.unwrap_or(matches!(splitter, None | Some(Splitter::Llama3))),
+                || flag("add_bos_token")?
+                    .unwrap_or(matches!(splitter, None | Some(Splitter::Llama3 | Splitter::Tekken))),
             add_eos: flag("add_eos_token")?.unwrap_or(false),
             trimming: if is_phi3 { (0..texts.len() as u32).filter(trims).collect() } else { Vec::new() },
             ending,

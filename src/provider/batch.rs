@@ -30,7 +30,7 @@ struct Run {
     /// The page of each position.
     pages: Vec<Arc<Page>>,
     /// For each position and field, whether a hook has taken it. Fields are the stacks' records, then the
-    /// checkpoints, then each layer's K and V.
+    /// checkpoints, the routes, and each layer's K and V.
     taken: Vec<AtomicBool>,
 }
 
@@ -50,7 +50,7 @@ impl Provider {
     /// Announces a forward pass, unless none of its rows is traced. It waits if the ring has to make room.
     pub fn begin_batch(self: &Arc<Self>, rows: &[Row]) -> Option<Batch> {
         let layout = &self.layout;
-        let fields = layout.stacks.len() + layout.segments() + layout.shape.layers;
+        let fields = layout.stacks.len() + layout.segments() + layout.routes.len() + layout.shape.layers;
         let mut runs = Vec::<Run>::new();
         for row in rows {
             let known = runs.iter().rposition(|run| run.sequence == row.sequence);
@@ -158,21 +158,41 @@ impl Batch {
         })
     }
 
-    /// Records a layer's new K and V rows, head after head, as the cache holds them.
-    pub fn attention(&self, layer: usize, rows: &[Row], keys: &[u16], values: &[u16]) -> Result<(), Misuse> {
+    /// Records the experts that a layer's router chose for each row, in the order of their inputs to the Down matrices.
+    pub fn experts(&self, layer: usize, rows: &[Row], experts: &[u32]) -> Result<(), Misuse> {
         let layout = &self.provider.layout;
-        let (heads, size) = (layout.shape.kv_heads, layout.shape.head_size);
-        self.require(layer < layout.shape.layers, "the model has no such layer")?;
+        let route = layout.routes.get(layer).ok_or_else(|| self.fail("the model has no experts in this layer"))?;
+        let bytes = experts.as_bytes();
         self.require(
-            rows.len().checked_mul(heads * size) == Some(keys.len()) && keys.len() == values.len(),
-            "K or V has the wrong size",
+            rows.len().checked_mul(route.len()) == Some(bytes.len()),
+            "a choice of experts has the wrong size",
         )?;
         self.for_each_row(layout.stacks.len() + layout.segments() + layer, rows, |index, page, row| {
+            let copy = |record: &mut [u8]| record.copy_from_slice(&bytes[index * route.len()..][..route.len()]);
+            // SAFETY: the row is claimed for this batch, and this field of it for this call.
+            unsafe { page.write(page.record_range(row, route.clone()), copy) }
+        })
+    }
+
+    /// [`Self::cache`], for types of 16 bits.
+    pub fn attention(&self, layer: usize, rows: &[Row], keys: &[u16], values: &[u16]) -> Result<(), Misuse> {
+        self.cache(layer, rows, keys.as_bytes(), values.as_bytes())
+    }
+
+    /// Records a layer's new K and V rows, head after head, as the cache holds them.
+    pub fn cache(&self, layer: usize, rows: &[Row], keys: &[u8], values: &[u8]) -> Result<(), Misuse> {
+        let layout = &self.provider.layout;
+        let (heads, cache) = (layout.shape.kv_heads, layout.setup.cache);
+        let [key_size, value_size] = [cache.keys, cache.values].map(|kind| 2 * kind.words(layout.shape.head_size));
+        self.require(layer < layout.shape.layers, "the model has no such layer")?;
+        let fits = |bytes: &[u8], size: usize| rows.len().checked_mul(heads * size) == Some(bytes.len());
+        self.require(fits(keys, key_size) && fits(values, value_size), "K or V has the wrong size")?;
+        self.for_each_row(self.fields - layout.shape.layers + layer, rows, |index, page, row| {
             for head in 0..heads {
-                let own = (index * heads + head) * size..(index * heads + head + 1) * size;
+                let own = index * heads + head;
                 let copy = |bytes: &mut [u8]| {
-                    bytes[..2 * size].copy_from_slice(keys[own.clone()].as_bytes());
-                    bytes[2 * size..].copy_from_slice(values[own].as_bytes());
+                    bytes[..key_size].copy_from_slice(&keys[own * key_size..][..key_size]);
+                    bytes[key_size..].copy_from_slice(&values[own * value_size..][..value_size]);
                 };
                 // SAFETY: the row is claimed for this batch, and this field of it for this call.
                 unsafe { page.write(page.kv_range(layer * heads + head, row..row + 1), copy) }
@@ -183,7 +203,7 @@ impl Batch {
     /// Ends the pass, after all its hooks have returned. If it was not `computed` to the end, its traces break.
     pub fn end(self, computed: bool) {
         let layout = &self.provider.layout;
-        let records = layout.stacks.iter().map(|stack| &stack.record).chain(&layout.checkpoints);
+        let records = layout.stacks.iter().map(|stack| &stack.record).chain(&layout.checkpoints).chain(&layout.routes);
         let mut is_closing: Vec<_> = records.map(|range| range.start >= layout.closing().start).collect();
         is_closing.resize(self.fields, false);
         let has_all = |taken: &[AtomicBool], closing: bool| {

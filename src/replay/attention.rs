@@ -1,37 +1,33 @@
 //! Replays attention from the committed K and V rows, with a bound on the engine's output.
 
+use super::cache::hadamard;
 use super::profile::sum_error;
-use super::{Bounded, Profile};
+use super::{Bounded, Cache, CacheType, bridge};
 use crate::math::float::{self, U};
 use crate::math::vectorised;
-use crate::model::Shape;
-use std::ops::Range;
 
 /// The unit roundoff of `f16`.
 const H: f64 = 1.0 / 2048.0;
 
-/// The opened KV heads of one layer.
-#[derive(Clone, Default)]
-pub struct KvContext {
-    /// Which they are.
-    pub heads: Range<usize>,
-    /// For each, its rows from position 0 on: K, then V, as `f16` bits.
-    pub rows: Vec<Vec<u16>>,
+/// How a layer attends.
+#[derive(Clone, Copy)]
+pub struct Scoring {
+    /// Of a head.
+    pub size: usize,
+    pub scale: f64,
+    pub cap: Option<f64>,
+    pub cache: Cache,
+    /// Whether the kernel holds Q and its sums in `f16`.
+    pub in_halves: bool,
 }
 
-/// The output at `position` of all query heads that read the opened KV heads, given Q after RoPE.
-pub fn attend(shape: &Shape, profile: Profile, queries: &Bounded, context: &KvContext, position: usize) -> Bounded {
-    let (size, group) = (shape.head_size, shape.heads / shape.kv_heads * shape.head_size);
-    let in_halves = profile == Profile::GgmlCuda;
-    let mut output = Bounded::zeros(context.heads.len() * group);
-    let outputs = output.values.chunks_mut(group).zip(output.errors.chunks_mut(group));
-    for ((head, rows), (values, errors)) in context.heads.clone().zip(&context.rows).zip(outputs) {
-        let (own, rows) = (head * group..(head + 1) * group, &rows[..(position + 1) * 2 * size]);
-        let weights = weigh(&queries.values[own.clone()], &queries.errors[own], rows, size, in_halves);
-        mix(&weights, rows, values, errors);
-        if in_halves {
-            add_half_sum_errors(&weights, rows, values, errors);
-        }
+/// The output of the query heads that read some rows of one KV head.
+pub fn attend(scoring: Scoring, queries: &Bounded, rows: &[u16]) -> Bounded {
+    let mut output = Bounded::zeros(queries.values.len());
+    let weights = weigh(scoring, &queries.values, &queries.errors, rows);
+    mix(&weights, rows, &mut output.values, &mut output.errors);
+    if scoring.in_halves {
+        add_half_sum_errors(&weights, rows, &output.values, &mut output.errors);
     }
     output
 }
@@ -39,27 +35,24 @@ pub fn attend(shape: &Shape, profile: Profile, queries: &Bounded, context: &KvCo
 /// For each query head and position, its softmax weight, and that weight's error.
 struct Weights {
     size: usize,
+    cache: Cache,
+    positions: usize,
     heads: Vec<Bounded>,
 }
 
-#[inline(always)]
-fn widen(bits: &[u16], values: &mut [f64]) {
-    for (value, &bits) in values.iter_mut().zip(bits) {
-        *value = float::widen_f16(bits);
-    }
-}
-
 vectorised! {
-    fn weigh(queries: &[f64], query_errors: &[f64], rows: &[u16], size: usize, in_halves: bool) -> Weights {
-        let (positions, scale) = (rows.len() / (2 * size), 1.0 / (size as f64).sqrt());
+    fn weigh(scoring: Scoring, queries: &[f64], query_errors: &[f64], rows: &[u16]) -> Weights {
+        let Scoring { size, scale, cap, cache, in_halves } = scoring;
+        let (words, is_rounded) = (cache.row_words(size).1, cache.keys > CacheType::F16);
+        let positions = rows.len() / words;
         // An element of Q is rounded to half, and again once it is scaled. Either result may be subnormal.
         let as_halves = queries.iter().zip(query_errors).map(|(query, error)| error + 2.0 * H * query.abs() + U / scale);
         let half_errors: Vec<_> = as_halves.take(if in_halves { queries.len() } else { 0 }).collect();
 
         let mut heads: Vec<_> = queries.chunks(size).map(|_| Bounded::zeros(positions)).collect();
         let (mut key, mut key_norms) = (vec![0.0; size], vec![0.0; positions]);
-        for (position, row) in rows.chunks_exact(2 * size).enumerate() {
-            widen(&row[..size], &mut key);
+        for (position, row) in rows.chunks_exact(words).enumerate() {
+            cache.keys.widen(row, &mut key);
             key_norms[position] = float::dot(&key, &key).sqrt();
             for (head, query) in heads.iter_mut().zip(queries.chunks_exact(size)) {
                 head.values[position] = float::dot(query, &key);
@@ -68,18 +61,31 @@ vectorised! {
             for (head, errors) in heads.iter_mut().zip(half_errors.chunks_exact(size)) {
                 head.errors[position] = 2.0 * float::sum_of(errors, &key, |error, k| (error * k) * (error * k)).sqrt();
             }
+            // A rounded Q is exact but for its few near-ties, each of which counts in full.
+            for (head, errors) in heads.iter_mut().zip(query_errors.chunks_exact(size)).filter(|_| is_rounded) {
+                head.errors[position] = float::sum_of(errors, &key, |error, k| error * k.abs());
+            }
         }
 
         for ((head, query), query_errors) in heads.iter_mut().zip(queries.chunks(size)).zip(query_errors.chunks(size)) {
             // Q's elements err independently, so their errors add in squares: to at most the largest times ‖k‖.
-            let of_query = if in_halves { 0.0 } else { float::largest(query_errors.iter().copied()) };
+            let of_query = if in_halves || is_rounded { 0.0 } else { float::largest(query_errors.iter().copied()) };
             let per_key_norm = of_query + sum_error(size) * float::dot(query, query).sqrt();
             // The scale is a half too, which stretches all scores alike.
             let stretch = if in_halves { H } else { 0.0 };
             let best = head.values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
             for ((score, error), key_norm) in head.iter_mut().zip(&key_norms) {
-                *error = (*error + per_key_norm * key_norm + stretch * (best - *score)) * scale + 8.0 * U;
-                *score = float::exp((*score - best) * scale);
+                *error = (*error + per_key_norm * key_norm + stretch * (best - *score)) * scale;
+                *score *= scale;
+            }
+            if let Some(cap) = cap {
+                bridge::soft_cap(head, cap);
+            }
+            let best = cap.map_or(best * scale, |cap| cap * float::tanh(best * scale / cap));
+            for (score, error) in head.iter_mut() {
+                // A near-tie in Q can move a score too far for a slope to cover.
+                *error = if is_rounded { float::exp(*error) - 1.0 } else { *error } + 8.0 * U;
+                *score = float::exp(*score - best);
             }
             let normaliser = 1.0 / float::sum_of(&head.values, &head.values, |weight, _| weight);
             for (weight, error) in head.iter_mut() {
@@ -87,16 +93,18 @@ vectorised! {
                 *error *= *weight;
             }
         }
-        Weights { size, heads }
+        Weights { size, cache, positions, heads }
     }
 }
 
 /// Calls `visit` with each position's V and each query head's index, and that head's weight and its error.
 #[inline(always)]
 fn for_each_term(weights: &Weights, rows: &[u16], mut visit: impl FnMut(&[f64], usize, f64, f64)) {
-    let mut values = vec![0.0; weights.size];
-    for (position, row) in rows.chunks_exact(2 * weights.size).enumerate() {
-        widen(&row[weights.size..], &mut values);
+    let (mut values, (key_words, words)) = (vec![0.0; weights.size], weights.cache.row_words(weights.size));
+    let rotation = weights.cache.rotations(weights.size)[1];
+    for (position, row) in rows.chunks_exact(words).enumerate() {
+        weights.cache.values.widen(&row[key_words..], &mut values);
+        hadamard(&mut values, rotation);
         for (index, head) in weights.heads.iter().enumerate() {
             visit(&values, index, head.values[position], head.errors[position]);
         }
@@ -107,7 +115,7 @@ vectorised! {
     fn mix(weights: &Weights, rows: &[u16], values: &mut [f64], errors: &mut [f64]) {
         let size = weights.size;
         // Sums over positions get their worst case: repeated or tiny terms all round the same way.
-        let summing = (rows.len() / (2 * size) + 8) as f64 * U;
+        let summing = (weights.positions + 8) as f64 * U;
         for_each_term(weights, rows, #[inline(always)] |row, head, weight, error| {
             let weight_error = error + weight * summing;
             for ((value, error), v) in values[head * size..].iter_mut().zip(&mut errors[head * size..]).zip(row) {
@@ -115,6 +123,14 @@ vectorised! {
                 *error += weight_error * v.abs();
             }
         });
+        // The engine adds up rotated rows and rotates the result back, which spreads its own errors over the head.
+        if let rotation @ 2.. = weights.cache.rotations(size)[1] {
+            let relative = (2.0 * summing + sum_error(rotation)) / (rotation as f64).sqrt();
+            for_each_term(weights, rows, #[inline(always)] |row, head, weight, _| {
+                let spread = weight * relative * float::dot(row, row).sqrt();
+                errors[head * size..][..size].iter_mut().for_each(|error| *error += spread);
+            });
+        }
         // The weights' errors move the normaliser too.
         for ((head, values), errors) in weights.heads.iter().zip(values.chunks(size)).zip(errors.chunks_mut(size)) {
             let relative = float::sum_of(&head.errors, &head.errors, |error, _| error);
@@ -134,7 +150,7 @@ vectorised! {
             partial[head * size..].iter_mut().zip(row).for_each(|(sum, v)| *sum += weight * v.abs());
         });
         // Each weight is rounded, and the sum is rescaled whenever a higher score comes, with errors like a random walk.
-        let rescaling = sum_error(rows.len() / (2 * size)) / U * H;
+        let rescaling = sum_error(weights.positions) / U * H;
         for ((partial, value), error) in partial.iter_mut().zip(values).zip(&mut *errors) {
             *error += H * *partial;
             // No partial sum exceeds that of the terms of one sign.

@@ -1,10 +1,10 @@
 //! The steps between products, in `f64`, each with a bound on how far the engine's `f32` result may lie from it.
 
-use super::{Errors, Profile, share};
+use super::{Errors, share};
 use crate::math::float::{self, U, largest};
 use crate::math::grid::{GridInput, WEIGHT_EXPONENT};
 use crate::math::vectorised;
-use crate::model::{Description, RowNorms};
+use crate::model::{Description, Matrix, WeightMatrix};
 use std::ops::Range;
 
 /// Replayed values. The engine's lie within `errors` of them.
@@ -13,6 +13,17 @@ pub struct Bounded {
     pub values: Vec<f64>,
     /// One bound for each.
     pub errors: Vec<f64>,
+}
+
+impl FromIterator<Self> for Bounded {
+    fn from_iter<T: IntoIterator<Item = Self>>(parts: T) -> Self {
+        let joined = parts.into_iter().reduce(|mut whole, part| {
+            whole.values.extend(part.values);
+            whole.errors.extend(part.errors);
+            whole
+        });
+        joined.unwrap_or(Self::zeros(0))
+    }
 }
 
 impl Bounded {
@@ -28,16 +39,35 @@ impl Bounded {
 
     /// A row of the embedding table, which the engine rounds at most once as it decodes it.
     pub fn embedding(model: &Description, row: &[u8]) -> Self {
-        let mut values = Vec::new();
-        let table = crate::model::WeightMatrix { kind: model.embedding_type, columns: model.shape.width, bytes: row };
-        table.for_each_row(|_, weights| {
-            values.extend(weights.iter().map(|&w| w as f64 * float::power_of_two(-WEIGHT_EXPONENT)))
-        });
-        Self { errors: values.iter().map(|value| 2.0 * U * value.abs()).collect(), values }
+        let values = WeightMatrix { kind: model.embedding_type, columns: model.shape.width, bytes: row }.values(0);
+        let mut row = Self { errors: values.iter().map(|value| 2.0 * U * value.abs()).collect(), values };
+        if let Some(factor) = model.features.embedding_scale {
+            scale(&mut row, factor.into(), 0.0);
+        }
+        row
+    }
+
+    pub(super) fn part(&self, range: Range<usize>) -> Self {
+        Self { values: self.values[range.clone()].into(), errors: self.errors[range].into() }
+    }
+
+    /// The value and error for one that the engine takes from a range. As for one rounding, the error is twice the worst.
+    #[inline(always)]
+    pub(super) fn between([low, high]: [f64; 2]) -> (f64, f64) {
+        (0.5 * (low + high), high - low)
+    }
+
+    /// The largest magnitude in a block, and the error of that as a quantiser divides by it.
+    #[inline(always)]
+    pub(super) fn peak(values: &[f64], errors: &[f64], quantiser: f64) -> (f64, f64) {
+        let peak = largest(values.iter().copied());
+        // The peak can fall by no more than the error of its own element, and that element's rise is in here too.
+        let highest = largest(values.iter().zip(errors).map(|(value, error)| value.abs() + error));
+        (peak, highest - peak + quantiser * peak)
     }
 
     #[inline(always)]
-    fn iter(&self) -> impl Iterator<Item = (f64, f64)> {
+    pub(super) fn iter(&self) -> impl Iterator<Item = (f64, f64)> {
         self.values.iter().copied().zip(self.errors.iter().copied())
     }
 
@@ -54,17 +84,6 @@ impl Bounded {
 }
 
 vectorised! {
-    /// The share of their bounds that a range of values uses, where the engine kept them as `f16`.
-    pub fn share_of_halves(replayed: &Bounded, range: Range<usize>, committed: &[u16]) -> f64 {
-        let values = replayed.values[range.clone()].iter().zip(&replayed.errors[range]);
-        largest(values.zip(committed).map(|((value, &error), &bits)| {
-            let committed = float::widen_f16(bits);
-            share((value - committed).abs() - float::half_ulp_f16(committed), error)
-        }))
-    }
-}
-
-vectorised! {
     /// The share of its bounds that a committed checkpoint uses.
     pub fn share_of_checkpoint(replayed: &Bounded, committed: &[u8]) -> f64 {
         replayed.share_of(&float::widen_f32(committed))
@@ -72,16 +91,53 @@ vectorised! {
 }
 
 vectorised! {
-    /// Exact products as real numbers. `relative` is the error of the engine's sums, relative to ‖w‖·‖x‖.
-    pub fn scale_products(products: &[i64], input: &GridInput, norms: &RowNorms, relative: f64) -> Bounded {
-        let unit = float::power_of_two(-WEIGHT_EXPONENT - input.exponent);
-        let per_norm = relative * input.norm + input.error;
+    /// A matrix's exact products as real numbers, with its bias. `relative` is the error of the engine's sums,
+    /// relative to ‖w‖·‖x‖.
+    pub fn scale_products(model: &Description, matrix: Matrix, products: &[i64], input: &GridInput, relative: f64) -> Bounded {
+        let (norms, projection) = (&model.info(matrix).norms, model.projection(matrix));
         let mut result = Bounded::zeros(products.len());
-        for (((value, error), &product), &norm) in result.iter_mut().zip(products).zip(&norms.codes) {
-            *value = product as f64 * unit;
-            *error = norms.value(norm) * per_norm;
+        if projection.row_scales.is_empty() {
+            let unit = float::power_of_two(-WEIGHT_EXPONENT) * input.unit;
+            let per_norm = relative * input.norm + input.error;
+            let of_grid = f64::from(projection.grid_error) * input.norm;
+            let codes = &norms.codes[matrix.expert * products.len()..];
+            for (((value, error), &product), &norm) in result.iter_mut().zip(products).zip(codes) {
+                *value = product as f64 * unit;
+                *error = norms.value(norm) * per_norm + of_grid;
+            }
+        }
+        // Integer sums are exact, so all that errs is their conversion and the two scales.
+        for (((value, error), &product), &scale) in result.iter_mut().zip(products).zip(&projection.row_scales) {
+            *value = product as f64 * input.unit * f64::from(scale);
+            *error = 8.0 * U * value.abs();
+        }
+        for ((value, error), &bias) in result.iter_mut().zip(&projection.bias) {
+            *value += f64::from(bias);
+            *error += 2.0 * U * value.abs();
         }
         result
+    }
+}
+
+vectorised! {
+    /// Multiplies by a factor that has an error of its own.
+    pub fn scale(values: &mut Bounded, factor: f64, factor_error: f64) {
+        for (value, error) in values.iter_mut() {
+            *error = *error * (factor.abs() + factor_error) + value.abs() * (factor_error + 2.0 * U * factor.abs());
+            *value *= factor;
+        }
+    }
+}
+
+vectorised! {
+    /// Replaces each x with `cap·tanh(x/cap)`.
+    pub fn soft_cap(values: &mut Bounded, cap: f64) {
+        for (value, error) in values.iter_mut() {
+            let (squashed, moved) = (float::tanh(*value / cap), *error + 4.0 * U * value.abs());
+            *value = cap * squashed;
+            // The slope at this point, and half the greatest curvature for what a slope misses.
+            *error = (1.0 - squashed * squashed + 0.4 * moved / cap) * moved + 10.0 * U * value.abs();
+        }
     }
 }
 
@@ -129,36 +185,28 @@ vectorised! {
     }
 }
 
-/// The turn of one RoPE pair.
-#[derive(Clone, Copy)]
-pub struct Turn {
-    sin: f64,
-    cos: f64,
-    /// How far the engine's sine and cosine may lie from these.
-    error: f64,
-}
-
-/// The turn of each RoPE pair at a position.
-pub fn rope_turns(model: &Description, profile: Profile, position: usize) -> Vec<Turn> {
-    let turn = |(angle, error)| {
-        let (sin, cos) = libm::sincos(angle);
-        Turn { sin, cos, error }
-    };
-    profile.rope_angles(model, position).map(turn).collect()
+/// The lowest and highest that ggml's GELU can be at a point. Within ±10 it rounds to `f16`, applies the tanh formula
+/// in `f32`, and rounds again.
+#[inline(always)]
+fn tabled_gelu(x: f64) -> [f64; 2] {
+    let entry = float::round_to_f16(x);
+    let argument = 0.797_884_560_802_865_4 * entry * (1.0 + 0.044_715 * entry * entry);
+    let exact = entry / (1.0 + float::exp(-2.0 * argument));
+    let slack = 4.0 * U * entry.abs();
+    let tabled = [float::round_to_f16(exact - slack), float::round_to_f16(exact + slack)];
+    if x.abs() < 10.0 { tabled } else { [float::larger(x, 0.0); 2] }
 }
 
 vectorised! {
-    /// Rotates neighbouring pairs in a range of whole heads.
-    pub fn rope(heads: &mut Bounded, range: Range<usize>, turns: &[Turn]) {
-        let values = heads.values[range.clone()].as_chunks_mut::<2>().0.chunks_exact_mut(turns.len());
-        for (values, errors) in values.zip(heads.errors[range].as_chunks_mut::<2>().0.chunks_exact_mut(turns.len())) {
-            for ((values, errors), &Turn { sin, cos, error }) in values.iter_mut().zip(errors).zip(turns) {
-                let [x, y] = *values;
-                let [x_error, y_error] = [errors[0] + 4.0 * U * x.abs(), errors[1] + 4.0 * U * y.abs()];
-                *values = [x * cos - y * sin, x * sin + y * cos];
-                let of_turn = error * (x.abs() + y.abs());
-                *errors = [x_error * cos.abs() + y_error * sin.abs() + of_turn, x_error * sin.abs() + y_error * cos.abs() + of_turn];
-            }
+    /// Replaces `gate` with `gelu(gate) · up`. The table is mirrored, so only a gate near a tie between two entries is in doubt.
+    pub fn geglu(gate: &mut Bounded, up: &Bounded) {
+        for ((value, error), (up, up_error)) in gate.iter_mut().zip(up.iter()) {
+            let [first, last] = [tabled_gelu(*value - *error), tabled_gelu(*value + *error)];
+            // Around its one minimum the function dips below both ends.
+            let dip = if (*value + 0.7525).abs() < *error + 0.001 { *error * *error + float::half_ulp_f16(0.17) * 2.0 } else { 0.0 };
+            let (gelu, gelu_error) = Bounded::between([-float::larger(-first[0], -last[0]) - dip, float::larger(first[1], last[1])]);
+            *value = gelu * up;
+            *error = gelu_error * (up.abs() + up_error) + gelu.abs() * up_error + 2.0 * U * value.abs();
         }
     }
 }

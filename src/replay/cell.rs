@@ -1,12 +1,11 @@
-//! One position through one segment of a `llama` model.
+//! One position through one segment. Every architecture takes these steps, or leaves some out.
 
-use super::attention::attend;
-use super::bridge::{self, Turn};
+use super::bridge;
 use super::rounding::{Input, check_whole};
-use super::{Bound, Bounded, KvContext, Layout, Site, Stack, Witness};
-use crate::math::float::largest;
-use crate::math::grid::GridInput;
+use super::{Bound, Bounded, Heads, KvContext, Layout, Rounding, Routing, Site, Stack, Witness};
+use crate::math::grid::{GridInput, Operand};
 use crate::model::Description;
+use crate::model::features::Activation;
 
 /// What was committed for one cell.
 pub struct Cell<'a> {
@@ -37,38 +36,15 @@ pub struct Replay<'a, W> {
 impl<'a, W: Witness> Replay<'a, W> {
     /// Runs from the residual that enters the segment. Returns the logits where the cell has a tail.
     pub fn run(mut self, mut residual: Bounded) -> Result<Option<Bounded>, W::Stop> {
-        let (shape, Cell { position, segment, producing, context, .. }) = (&self.model.shape, &self.cell);
-        let (layers, segment, producing, context) = (self.layout.layers_of(*segment), *segment, *producing, *context);
-        let (profile, errors) = (self.layout.profile, self.layout.profile.errors());
-        let turns = bridge::rope_turns(self.model, profile, *position);
-
+        let (Description { shape, features, norms, .. }, segment) = (self.model, self.cell.segment);
+        let layers = self.layout.layers_of(segment);
         for (index, layer) in layers.clone().enumerate() {
-            let [mut q, mut k, v] = self.project(layer, Site::Qkv, &self.normed(&residual, 2 * layer))?;
-            let context = context.get(index);
-            if let Some(context) = context {
-                self.check_kv(layer, context, &turns, &mut k, &v)?;
-            }
-            if layer + 1 == shape.layers && !producing {
-                return Ok(None);
-            }
+            let input = self.normed(&residual, &norms[2 * layer]);
+            let Some(attended) = self.attention(layer, &input, self.cell.context.get(index))? else { return Ok(None) };
+            self.add(&mut residual, attended, &features.layers[layer].post_norms[0]);
 
-            let stack = self.stacks(layer, Site::Out).next().expect("every layer has an output projection");
-            let attended = Input::whole(stack.format, self.record(stack.record.clone()), errors.quantiser);
-            if let Some(context) = context {
-                let group = shape.heads / shape.kv_heads * shape.head_size;
-                let span = context.heads.start * group..context.heads.end * group;
-                bridge::rope(&mut q, span.clone(), &turns);
-                let replayed = attend(shape, profile, &q, context, self.cell.position);
-                let share = check_whole(&attended, span.start, &replayed, errors.quantiser);
-                self.witness.judge(Bound::Attention, layer, context.heads.len(), share)?;
-            }
-            self.witness.judge(Bound::Rounding, layer, 0, attended.share)?;
-            bridge::add(&mut residual, &self.multiply(stack, attended)?[0]);
-
-            let [mut gate, up] = self.project(layer, Site::GateUp, &self.normed(&residual, 2 * layer + 1))?;
-            bridge::swiglu(&mut gate, &up, errors);
-            let [down] = self.project(layer, Site::Down, &gate)?;
-            bridge::add(&mut residual, &down);
+            let fed = self.feed_forward(layer, &self.normed(&residual, &norms[2 * layer + 1]))?;
+            self.add(&mut residual, fed, &features.layers[layer].post_norms[1]);
         }
 
         let checkpoint = self.record(self.layout.checkpoints[segment].clone());
@@ -76,9 +52,83 @@ impl<'a, W: Witness> Replay<'a, W> {
         if layers.end < shape.layers {
             return Ok(None);
         }
-        let normed = self.normed(&Bounded::checkpoint(checkpoint), 2 * shape.layers);
-        let [logits] = self.project(shape.layers, Site::Head, &normed)?;
+        let normed = self.normed(&Bounded::checkpoint(checkpoint), &norms[2 * shape.layers]);
+        let [mut logits] = self.project(shape.layers, Site::Head, &normed, &[0])?;
+        if let Some(factor) = features.logit_scale {
+            bridge::scale(&mut logits, factor.into(), 0.0);
+        }
+        if let Some(cap) = features.logit_cap {
+            bridge::soft_cap(&mut logits, cap.into());
+        }
         Ok(Some(logits))
+    }
+
+    /// The projected output of attention, unless the position ends at this layer's K and V.
+    fn attention(
+        &mut self,
+        layer: usize,
+        input: &Bounded,
+        opened: Option<&KvContext>,
+    ) -> Result<Option<Bounded>, W::Stop> {
+        let (shape, quantiser) = (&self.model.shape, self.layout.profile.errors().quantiser);
+        let [q, k, v] = self.project(layer, Site::Qkv, input, &[0])?;
+        let opened = opened.map(|context| (context, Heads::new(self.model, self.layout, layer, self.cell.position)));
+        if let Some((context, heads)) = &opened {
+            for (head, rows) in context.heads.clone().zip(&context.rows) {
+                self.witness.judge(Bound::Kv, layer, 1, heads.share_of_row(&k, &v, head, rows))?;
+            }
+        }
+        if layer + 1 == shape.layers && !self.cell.producing {
+            return Ok(None);
+        }
+
+        let stack = self.stacks(layer, Site::Out).next().expect("every layer has an output projection");
+        let attended = Input::whole(stack.format, self.record(stack.record.clone()), quantiser);
+        if let Some((context, heads)) = opened {
+            let start = context.heads.start * (shape.heads / shape.kv_heads) * shape.head_size;
+            let share = check_whole(&attended, start, &heads.attend(&q, context), quantiser);
+            self.witness.judge(Bound::Attention, layer, context.heads.len(), share)?;
+        }
+        self.witness.judge(Bound::Rounding, layer, 0, attended.share)?;
+        Ok(self.multiply(stack, attended.rounding, attended.operand)?.pop())
+    }
+
+    /// The gated FFN, or the weighted sum of those of the experts that ran.
+    fn feed_forward(&mut self, layer: usize, input: &Bounded) -> Result<Bounded, W::Stop> {
+        let Some(route) = self.layout.routes.get(layer) else { return self.gated(layer, input, &[0]) };
+        let [logits] = self.project(layer, Site::Router, input, &[0])?;
+        let Routing { experts, weights, share } = Routing::new(&logits, self.record(route.clone()));
+        self.witness.judge(Bound::Routing, layer, 1, share)?;
+
+        let (outputs, width) = (self.gated(layer, input, &experts)?, self.model.shape.width);
+        let mut sum = Bounded::zeros(width);
+        for (slot, (weight, error)) in weights.iter().enumerate() {
+            let mut output = outputs.part(slot * width..(slot + 1) * width);
+            bridge::scale(&mut output, weight, error);
+            bridge::add(&mut sum, &output);
+        }
+        Ok(sum)
+    }
+
+    /// The outputs of some experts' FFNs, end to end.
+    fn gated(&mut self, layer: usize, input: &Bounded, experts: &[usize]) -> Result<Bounded, W::Stop> {
+        let [mut gate, up] = self.project(layer, Site::GateUp, input, experts)?;
+        match self.model.features.activation {
+            Activation::Silu => bridge::swiglu(&mut gate, &up, self.layout.profile.errors()),
+            Activation::Gelu => bridge::geglu(&mut gate, &up),
+        }
+        self.project(layer, Site::Down, &gate, experts).map(|[down]| down)
+    }
+
+    /// Adds a block's output to the residual, through its norm if it has one.
+    fn add(&self, residual: &mut Bounded, mut update: Bounded, norm: &[f32]) {
+        if !norm.is_empty() {
+            update = self.normed(&update, norm);
+        }
+        if let Some(factor) = self.model.features.residual_scale {
+            bridge::scale(&mut update, factor.into(), 0.0);
+        }
+        bridge::add(residual, &update);
     }
 
     /// A range of the position's row that lies in this cell.
@@ -91,26 +141,38 @@ impl<'a, W: Witness> Replay<'a, W> {
         self.layout.stacks_of(layer).iter().filter(move |stack| stack.site == site)
     }
 
-    fn normed(&self, residual: &Bounded, norm: usize) -> Bounded {
-        bridge::rms_norm(residual, &self.model.norms[norm], self.model.shape.epsilon, self.layout.profile.errors())
+    fn normed(&self, values: &Bounded, weights: &[f32]) -> Bounded {
+        bridge::rms_norm(values, weights, self.model.shape.epsilon, self.layout.profile.errors())
     }
 
-    /// The outputs of a site's matrices. The records pin the input, so its errors end here.
-    fn project<const N: usize>(&mut self, layer: usize, site: Site, input: &Bounded) -> Result<[Bounded; N], W::Stop> {
-        let mut outputs = std::array::from_fn(|_| Bounded::zeros(0));
+    /// The outputs of a site's matrices, expert after expert. The records pin the input, so its errors end here.
+    fn project<const N: usize>(
+        &mut self,
+        layer: usize,
+        site: Site,
+        input: &Bounded,
+        experts: &[usize],
+    ) -> Result<[Bounded; N], W::Stop> {
+        let mut outputs = std::array::from_fn(|_| Vec::new());
         for stack in self.stacks(layer, site) {
             let record = self.record(stack.record.clone());
             let input = Input::recover(stack.format, record, input, self.layout.profile.errors().quantiser);
             self.witness.judge(Bound::Rounding, layer, 1, input.share)?;
-            for (matrix, output) in stack.matrices.iter().zip(self.multiply(stack, input)?) {
-                outputs[matrix.role as usize - site.roles()[0] as usize] = output;
+            // Experts share one input, or each has its own.
+            let parts = stack.format.columns / stack.columns;
+            for (slot, &expert) in experts.iter().enumerate() {
+                let products =
+                    self.multiply(&stack.of_expert(expert), input.rounding, input.operand.part(slot % parts, parts))?;
+                for (matrix, output) in stack.matrices.iter().zip(products) {
+                    outputs[matrix.role as usize - site.roles()[0] as usize].push(output);
+                }
             }
         }
-        Ok(outputs)
+        Ok(outputs.map(Bounded::from_iter))
     }
 
     /// The output of each matrix of a stack.
-    fn multiply(&mut self, stack: &Stack, Input { rounding, operand, .. }: Input) -> Result<Vec<Bounded>, W::Stop> {
+    fn multiply(&mut self, stack: &Stack, rounding: Rounding, operand: Operand) -> Result<Vec<Bounded>, W::Stop> {
         let input = GridInput::new(operand, stack.weight_bits);
         if !input.norm.is_finite() {
             self.witness.judge(Bound::Rounding, stack.layer, 1, f64::NAN)?;
@@ -118,32 +180,12 @@ impl<'a, W: Witness> Replay<'a, W> {
         let mut products = vec![0; stack.rows];
         self.witness.multiply(stack, &input, &mut products)?;
 
-        let (relative, mut rest) = (self.layout.profile.product_error(rounding, stack.format.columns), &products[..]);
-        let outputs = stack.matrices.iter().map(|matrix| {
-            let (norms, own);
-            norms = &self.model.matrices[matrix.index()].norms;
-            (own, rest) = rest.split_at(norms.codes.len());
-            bridge::scale_products(own, &input, norms, relative)
+        let (relative, mut rest) = (self.layout.profile.product_error(rounding, stack.columns), &products[..]);
+        let outputs = stack.matrices.iter().map(|&matrix| {
+            let own;
+            (own, rest) = rest.split_at(self.model.shape.size_of(matrix.role).0);
+            bridge::scale_products(self.model, matrix, own, &input, relative)
         });
         Ok(outputs.collect())
-    }
-
-    /// Holds this position's rows of the opened heads to the replayed K and V.
-    fn check_kv(
-        &mut self,
-        layer: usize,
-        context: &KvContext,
-        turns: &[Turn],
-        k: &mut Bounded,
-        v: &Bounded,
-    ) -> Result<(), W::Stop> {
-        let size = self.model.shape.head_size;
-        bridge::rope(k, context.heads.start * size..context.heads.end * size, turns);
-        for (head, rows) in context.heads.clone().zip(&context.rows) {
-            let (own, row) = (head * size..(head + 1) * size, &rows[self.cell.position * 2 * size..]);
-            let shares = [bridge::share_of_halves(k, own.clone(), row), bridge::share_of_halves(v, own, &row[size..])];
-            self.witness.judge(Bound::Kv, layer, 1, largest(shares.into_iter()))?;
-        }
-        Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! What is recorded for one position, and where.
 
-use super::{Format, Profile};
+use super::{Cache, Format, Profile};
+use crate::Result;
 use crate::model::quant::WeightType;
 use crate::model::{Description, Matrix, Role, Shape};
 use std::ops::Range;
@@ -14,6 +15,7 @@ pub const PAGE_POSITIONS: usize = 32;
 pub enum Site {
     Qkv,
     Out,
+    Router,
     GateUp,
     Down,
     Head,
@@ -25,6 +27,7 @@ impl Site {
         match self {
             Self::Qkv => &[Role::Q, Role::K, Role::V],
             Self::Out => &[Role::Out],
+            Self::Router => &[Role::Router],
             Self::GateUp => &[Role::Gate, Role::Up],
             Self::Down => &[Role::Down],
             Self::Head => &[Role::Head],
@@ -34,6 +37,7 @@ impl Site {
 
 /// The matrices of one site that have the same weight type. They share a record, a grid and one Freivalds check.
 /// Unlike types get their own, since their kernels may round the same input differently.
+#[derive(Clone)]
 pub struct Stack {
     /// Its place among all stacks.
     pub index: usize,
@@ -45,15 +49,44 @@ pub struct Stack {
     pub matrices: Vec<Matrix>,
     /// Their rows together.
     pub rows: usize,
+    /// The length of each row.
+    pub columns: usize,
     /// Their type.
     pub kind: WeightType,
     /// Every row's norm on the weight grid is below 2^this.
     pub weight_bits: i64,
     /// The form of the input's record. The attention output's holds whole codes, so that a cell can be replayed
-    /// without opening every head.
+    /// without opening every head. At a mixture's Down site it spans the inputs of all the experts that ran.
     pub format: Format,
     /// Where the input's record lies in a position's row.
     pub record: Range<usize>,
+}
+
+impl Stack {
+    /// The same stack in one expert.
+    pub fn of_expert(&self, expert: usize) -> Self {
+        Self { matrices: self.matrices.iter().map(|&matrix| Matrix { expert, ..matrix }).collect(), ..self.clone() }
+    }
+}
+
+/// What an operator's settings decide about attention.
+#[derive(Clone, Copy, Default)]
+pub struct Setup {
+    /// The types of K and V.
+    pub cache: Cache,
+    /// Whether LongRoPE's long factors apply.
+    pub long_rope: bool,
+}
+
+impl Setup {
+    /// That of an engine which fits `context` tokens in a sequence.
+    pub fn new(model: &Description, cache: Cache, context: u32) -> Result<Self> {
+        cache.admit(&model.shape)?;
+        Ok(Self {
+            cache,
+            long_rope: model.features.long_rope.as_ref().is_some_and(|long| context > long.original_context),
+        })
+    }
 }
 
 /// The row of records that each position has. It is cut into two leaves for each segment: the records of the
@@ -64,18 +97,20 @@ pub struct Layout {
     pub shape: Shape,
     /// The profile.
     pub profile: Profile,
+    /// The engine's settings. No record's place depends on them.
+    pub setup: Setup,
     /// All stacks, in the order of the forward pass.
     pub stacks: Vec<Stack>,
     /// The residual after each segment.
     pub checkpoints: Vec<Range<usize>>,
+    /// In a mixture of experts, those that each layer chose.
+    pub routes: Vec<Range<usize>>,
     /// The leaves.
     pub leaves: Vec<Range<usize>>,
-    /// The stack that each matrix is in, by [`Matrix::index`].
-    homes: Vec<usize>,
 }
 
 impl Layout {
-    /// Lays out a model's records under a profile.
+    /// Lays out a model's records under a profile, with an F16 cache.
     pub fn new(model: &Description, profile: Profile) -> Self {
         let shape = model.shape;
         let mut layout = Self {
@@ -84,17 +119,22 @@ impl Layout {
             stacks: Vec::new(),
             checkpoints: Vec::new(),
             leaves: Vec::new(),
-            homes: vec![0; model.matrices.len()],
+            routes: Vec::new(),
+            setup: Setup::default(),
         };
         let (mut end, mut cuts) = (0, vec![0]);
         for segment in 0..layout.segments() {
             for layer in layout.layers_of(segment) {
-                for site in [Site::Qkv, Site::Out, Site::GateUp, Site::Down] {
-                    if site == Site::Out && layer + 1 == shape.layers {
-                        cuts.push(end);
-                    }
-                    end = layout.add_site(model, layer, site, end);
+                end = layout.add_site(model, layer, Site::Qkv, end);
+                cuts.extend((layer + 1 == shape.layers).then_some(end));
+                end = layout.add_site(model, layer, Site::Out, end);
+                if let Some(experts) = shape.experts {
+                    let start = layout.add_site(model, layer, Site::Router, end);
+                    end = start + 4 * experts.used;
+                    layout.routes.push(start..end);
                 }
+                end = layout.add_site(model, layer, Site::GateUp, end);
+                end = layout.add_site(model, layer, Site::Down, end);
             }
             layout.checkpoints.push(end..end + 4 * shape.width);
             if segment + 1 < layout.segments() {
@@ -109,20 +149,22 @@ impl Layout {
 
     /// Adds a site's stacks with their records from `offset` on, and returns where those end.
     fn add_site(&mut self, model: &Description, layer: usize, site: Site, mut offset: usize) -> usize {
-        let info = |matrix: &Matrix| &model.matrices[matrix.index()];
-        let mut rest: Vec<_> = site.roles().iter().map(|&role| Matrix { layer, role }).collect();
+        let info = |matrix: &Matrix| model.info(*matrix);
+        let mut rest: Vec<_> = site.roles().iter().map(|&role| Matrix::new(layer, role)).collect();
         while let Some(kind) = rest.first().map(|matrix| info(matrix).kind) {
             let matrices: Vec<_> = rest.extract_if(.., |matrix| info(matrix).kind == kind).collect();
             let columns = self.shape.size_of(matrices[0].role).1;
-            let format = Format { roundings: self.profile.roundings(kind), columns, whole: site == Site::Out };
+            let recorded = columns * if site == Site::Down { self.runs_of(site) } else { 1 };
+            let format =
+                Format { roundings: self.profile.roundings(kind), columns: recorded, whole: site == Site::Out };
             let record = offset..offset + format.bytes();
             offset = record.end;
-            matrices.iter().for_each(|matrix| self.homes[matrix.index()] = self.stacks.len());
             self.stacks.push(Stack {
                 index: self.stacks.len(),
                 layer,
                 site,
                 rows: matrices.iter().map(|matrix| self.shape.size_of(matrix.role).0).sum(),
+                columns,
                 kind,
                 weight_bits: matrices.iter().map(|matrix| info(matrix).norms.bits()).fold(0, i64::max),
                 matrices,
@@ -131,6 +173,11 @@ impl Layout {
             });
         }
         offset
+    }
+
+    /// How many products a position has with each stack of a site: one for each expert that it uses.
+    pub fn runs_of(&self, site: Site) -> usize {
+        self.shape.experts.filter(|_| matches!(site, Site::GateUp | Site::Down)).map_or(1, |experts| experts.used)
     }
 
     /// The number of segments.
@@ -160,7 +207,7 @@ impl Layout {
 
     /// The stack that a matrix is in, if the model has it.
     pub fn stack_of(&self, matrix: Matrix) -> Option<&Stack> {
-        Some(&self.stacks[*self.homes.get(matrix.index())?]).filter(|stack| stack.matrices.contains(&matrix))
+        self.stacks_of(matrix.layer).iter().find(|stack| stack.matrices.contains(&matrix))
     }
 
     /// The closing leaf.
@@ -183,9 +230,9 @@ impl Layout {
         self.shape.layers * self.shape.kv_heads
     }
 
-    /// Bytes in one row of a stream: K, then V, as `f16`.
+    /// Bytes in one row of a stream: K, then V, as the cache holds them.
     pub fn kv_row_bytes(&self) -> usize {
-        4 * self.shape.head_size
+        2 * self.setup.cache.row_words(self.shape.head_size).1
     }
 
     /// Bytes kept for each position.

@@ -5,21 +5,28 @@
 
 mod attention;
 pub mod bridge;
+mod cache;
 mod ceiling;
 mod cell;
+mod experts;
+mod heads;
 mod layout;
 mod profile;
 mod record;
+mod rope;
 pub mod rounding;
 mod tail;
 
-pub use attention::{KvContext, attend};
 pub use bridge::Bounded;
+pub use cache::{Cache, CacheType};
 pub use ceiling::is_below_ceiling;
 pub use cell::{Cell, Replay};
-pub use layout::{Layout, PAGE_POSITIONS, Site, Stack};
-pub use profile::{Errors, Profile, rope_step};
+pub use experts::Routing;
+pub use heads::{Heads, KvContext};
+pub use layout::{Layout, PAGE_POSITIONS, Setup, Site, Stack};
+pub use profile::{Errors, Profile};
 pub use record::{Format, Rounding};
+pub use rope::check_system_rope;
 pub use tail::check_tail;
 
 use crate::math::float;
@@ -30,6 +37,8 @@ use crate::math::grid::GridInput;
 pub enum Bound {
     /// A matmul input's record is a valid rounding of the replayed value.
     Rounding,
+    /// The experts that ran are the router's best.
+    Routing,
     /// The K and V rows of one head.
     Kv,
     /// The attention output of the query heads that share one KV head.

@@ -1,16 +1,17 @@
 //! What an engine back end does with its numbers, and so what a replay mirrors or tolerates.
 
-use super::Rounding;
+use super::{Cache, Rounding};
 use crate::error::refuse;
 use crate::math::float::U;
+use crate::model::Description;
+use crate::model::features::Rope;
 use crate::model::quant::WeightType;
-use crate::model::{Description, Shape};
 use crate::{Error, Result};
 
-/// The closed list of numerics profiles, strictest first. Both have an F16 cache.
+/// The closed list of numerics profiles, strictest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Profile {
-    /// ggml's CPU back end: sums in `f32`, RoPE angles by an `f32` recurrence.
+    /// ggml's CPU back end, and engines that compute as it does: sums in `f32`, RoPE angles by an `f32` recurrence.
     GgmlCpu,
     /// ggml's CUDA back end, with any of the layers left to the CPU: fast approximate functions, attention sums in
     /// `f16`, and a choice of matmul kernels that each record names.
@@ -62,7 +63,12 @@ impl Profile {
     pub fn roundings(self, weights: WeightType) -> &'static [Rounding] {
         use Rounding::*;
         let all: &[_] = match weights {
-            WeightType::F16 => &[Float],
+            WeightType::F32 | WeightType::F16 => &[Float],
+            WeightType::BF16 => &[Brain],
+            WeightType::I8 => &[Row],
+            WeightType::IQ4_NL | WeightType::MXFP4 => &[Q8_0],
+            WeightType::Q4_1 | WeightType::Q5_1 => &[Summed],
+            WeightType::Q2_K | WeightType::Q3_K | WeightType::IQ4_XS => &[Q8K],
             WeightType::Q8_0 => &[Q8_0, Single],
             WeightType::Q4_0 => &[Q8_0, Summed],
             WeightType::Q5_0 => &[Q8_0, Single, Summed],
@@ -72,19 +78,37 @@ impl Profile {
         if self == Self::GgmlCpu { &all[..1] } else { all }
     }
 
-    /// Refuses a model whose arithmetic this profile does not cover.
-    pub fn admit(self, model: &Description) -> Result<()> {
-        if self == Self::GgmlCuda && model.matrices.iter().any(|matrix| matrix.kind == WeightType::F16) {
-            refuse!("F16 matrices on CUDA, whose kernels add them up in half precision");
+    /// Refuses a model or a cache whose arithmetic this profile does not cover.
+    pub fn admit(self, model: &Description, cache: Cache) -> Result<()> {
+        if self == Self::GgmlCpu {
+            return Ok(());
         }
-        Ok(())
+        let (features, mut kinds) = (&model.features, model.matrices.iter().map(|matrix| matrix.kind));
+        let unmodelled = [
+            (features.architecture != "llama", format!("the architecture {:?}", features.architecture)),
+            (model.shape.experts.is_some(), "a mixture of experts".into()),
+            (
+                features.rope != Rope::plain(model.shape.rope_base) || features.long_rope.is_some(),
+                "RoPE scaling".into(),
+            ),
+            (features.projections.iter().any(|projection| !projection.bias.is_empty()), "biases".into()),
+            (cache != Cache::default(), format!("a KV cache of type {cache}")),
+        ];
+        if let Some((_, feature)) = unmodelled.into_iter().find(|&(is_used, _)| is_used) {
+            refuse!("{feature} on CUDA");
+        }
+        match kinds.find(|&kind| self.roundings(kind).len() == 1) {
+            Some(WeightType::F16) => refuse!("F16 matrices on CUDA, whose kernels add them up in half precision"),
+            Some(kind) => refuse!("{kind:?} matrices on CUDA"),
+            None => Ok(()),
+        }
     }
 
     /// The error of a product of this length, relative to ‖w‖·‖x‖.
     pub fn product_error(self, rounding: Rounding, length: usize) -> f64 {
         // The most terms that one accumulator takes: one for each vector of 8 floats, and one or two for each 32 codes.
         sum_error(match (self, rounding) {
-            (_, Rounding::Float) => length / 8,
+            (_, Rounding::Float | Rounding::Brain) => length / 8,
             (Self::GgmlCpu, _) => length / 32,
             (Self::GgmlCuda, _) => length / 16,
         })
@@ -97,23 +121,6 @@ impl Profile {
             Self::GgmlCuda => Errors { norm: 25.0 * U, swiglu: 12.0 * U, exponential: 3.0 * U, quantiser: 10.0 * U },
         }
     }
-
-    /// The angle of each RoPE pair at a position, and how far the engine's may lie from it.
-    pub fn rope_angles(self, model: &Description, position: usize) -> impl Iterator<Item = (f64, f64)> {
-        let step = rope_step(&model.shape);
-        let recurrence = std::iter::successors(Some(position as f32), move |angle| Some(angle * step));
-        recurrence.zip(&model.rope_factors).zip(0..).map(move |((angle, &factor), pair)| match self {
-            // Exact angles would differ from the engine's by far more than anything else does.
-            Self::GgmlCpu => ((angle / factor).into(), 0.0),
-            // The fast power is 2^(pair · log2(step)), with a logarithm that is good to 4 u. The fast sine first
-            // turns its angle into revolutions, in `f32`.
-            Self::GgmlCuda => {
-                let (pair, logarithm) = (f64::from(pair), libm::log2(step.into()).abs());
-                let angle = position as f64 * libm::pow(step.into(), pair) / f64::from(factor);
-                (angle, (angle.abs() * (pair * (3.0 + 4.0 * logarithm) + 12.0) + 12.0) * U)
-            }
-        })
-    }
 }
 
 /// The error of adding `terms` products in `f32`, relative to a bound on every partial sum. Each addition errs by at
@@ -121,9 +128,4 @@ impl Profile {
 /// their random walk even if all partial sums reach the bound. The first covers forming and combining the terms.
 pub(super) fn sum_error(terms: usize) -> f64 {
     (8.0 + 2.0 * (terms as f64).sqrt()) * U
-}
-
-/// The factor from one RoPE pair's angle to the next: the engine's `powf`, correctly rounded.
-pub fn rope_step(shape: &Shape) -> f32 {
-    libm::pow(shape.rope_base.into(), (-2.0 / shape.head_size as f32).into()) as f32
 }

@@ -23,16 +23,26 @@ pub enum Rounding {
     Summed = 4,
     /// As `Summed`, and the weights' own scales and offsets are rounded to `f16` first.
     Tiled = 5,
+    /// Each element to a bfloat16.
+    Brain = 6,
+    /// 8-bit codes with one `f32` scale for the whole row.
+    Row = 7,
 }
 
 impl Rounding {
-    /// Elements in a block.
-    pub const fn block(self) -> usize {
+    /// Elements in a block, given those in a row.
+    pub const fn block(self, columns: usize) -> usize {
         match self {
-            Self::Float => 1,
+            Self::Float | Self::Brain => 1,
             Self::Q8K => 256,
+            Self::Row => columns,
             _ => 32,
         }
+    }
+
+    /// Whether it gives 8-bit codes.
+    pub const fn has_codes(self) -> bool {
+        !matches!(self, Self::Float | Self::Brain)
     }
 
     /// Whether its scales are `f16`.
@@ -76,31 +86,33 @@ impl Format {
     /// Bytes in a row as a CPU engine hands it over, in ggml's layout of blocks.
     pub fn engine_bytes(self) -> usize {
         match self.roundings[0] {
-            Rounding::Float => 4 * self.columns,
+            Rounding::Float | Rounding::Brain => self.bytes(),
             Rounding::Q8K => self.columns / 256 * 292,
+            Rounding::Summed => self.columns / 32 * 36,
+            Rounding::Row => 4 + self.columns,
             _ => self.columns / 32 * 34,
         }
     }
 
     /// Bytes from one block's scale to the next.
     fn scale_stride(self, rounding: Rounding) -> usize {
-        match self.is_tagged() {
-            true => rounding.block() / 8,
-            false if rounding.has_half_scales() => 2,
-            false => 4,
+        match rounding {
+            _ if self.is_tagged() => rounding.block(self.columns) / 8,
+            Rounding::Q8_0 | Rounding::Brain => 2,
+            _ => 4,
         }
     }
 
     /// Where the scales lie.
     fn scales(self) -> std::ops::Range<usize> {
         let (start, rounding) = (4 * usize::from(self.is_tagged()), self.roundings[0]);
-        start..start + self.columns / rounding.block() * self.scale_stride(rounding)
+        start..start + self.columns / rounding.block(self.columns) * self.scale_stride(rounding)
     }
 
     /// Bytes in a record.
     pub fn bytes(self) -> usize {
         match self.roundings[0] {
-            Rounding::Float => self.scales().end,
+            Rounding::Float | Rounding::Brain => self.scales().end,
             _ => self.scales().end + if self.whole { self.columns } else { self.columns / 8 },
         }
     }
@@ -118,30 +130,36 @@ impl Format {
             record[0] = self.roundings[0] as u8;
         }
         match self.roundings[0] {
-            Rounding::Float => record.copy_from_slice(row),
-            Rounding::Q8K => self.encode_blocks::<292, 4, 256>(row.as_chunks().0, record),
-            _ => self.encode_blocks::<34, 2, 32>(row.as_chunks().0, record),
+            Rounding::Float | Rounding::Brain => record.copy_from_slice(row),
+            Rounding::Q8K => {
+                self.encode_blocks::<4, 4>(row.as_chunks::<292>().0.iter().map(|block| &block[..260]), record)
+            }
+            Rounding::Summed => {
+                self.encode_blocks::<2, 4>(row.as_chunks::<36>().0.iter().map(|block| &block[..]), record)
+            }
+            Rounding::Row => self.encode_blocks::<4, 4>([row].into_iter(), record),
+            _ => self.encode_blocks::<2, 2>(row.as_chunks::<34>().0.iter().map(|block| &block[..]), record),
         }
     }
 
-    /// Scales are stored unsigned, since maxima of opposite sign can nearly tie. A negative one flips its codes, which
-    /// leaves their low bits alone.
-    fn encode_blocks<const SIZE: usize, const SCALE: usize, const CODES: usize>(
+    /// A block has `HEAD` bytes before its codes, of which the first `SCALE` are its scale. Scales are stored unsigned,
+    /// since maxima of opposite sign can nearly tie. A negative one flips its codes, which leaves their low bits alone.
+    fn encode_blocks<'a, const SCALE: usize, const HEAD: usize>(
         self,
-        blocks: &[[u8; SIZE]],
+        blocks: impl Iterator<Item = &'a [u8]> + Clone,
         record: &mut [u8],
     ) {
         let places = record[self.scales()].chunks_exact_mut(self.scale_stride(self.roundings[0]));
-        for (scale, block) in places.zip(blocks) {
-            scale[..SCALE].copy_from_slice(&block[..SCALE]);
-            scale[SCALE - 1] &= 0x7f;
+        for (head, block) in places.zip(blocks.clone()) {
+            head[..HEAD].copy_from_slice(&block[..HEAD]);
+            head[SCALE - 1] &= 0x7f;
         }
         let rest = &mut record[self.scales().end..];
         if !self.whole {
-            return pack_low_bits(blocks.iter().flat_map(|block| block[SCALE..SCALE + CODES].as_chunks().0), rest);
+            return pack_low_bits(blocks.flat_map(|block| block[HEAD..].as_chunks().0), rest);
         }
-        for (codes, block) in rest.as_chunks_mut::<CODES>().0.iter_mut().zip(blocks) {
-            codes.copy_from_slice(&block[SCALE..SCALE + CODES]);
+        for (codes, block) in rest.chunks_exact_mut(self.roundings[0].block(self.columns)).zip(blocks) {
+            codes.copy_from_slice(&block[HEAD..]);
             if block[SCALE - 1] & 0x80 != 0 {
                 codes.iter_mut().for_each(|code| *code = code.wrapping_neg());
             }

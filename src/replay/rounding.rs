@@ -21,10 +21,8 @@ impl Step {
     /// From the largest magnitude among a whole block's replayed values.
     #[inline(always)]
     fn replayed(values: &[f64], errors: &[f64], quantiser: f64) -> Self {
-        let peak = largest(values.iter().copied());
-        // The peak can fall by no more than the error of its own element, and that element's rise is in here too.
-        let highest = largest(values.iter().zip(errors).map(|(value, error)| value.abs() + error));
-        Self { size: peak / 127.0, slack: 0.0, error: (highest - peak + quantiser * peak) / 127.0 }
+        let (peak, error) = Bounded::peak(values, errors, quantiser);
+        Self { size: peak / 127.0, slack: 0.0, error: error / 127.0 }
     }
 
     #[inline(always)]
@@ -72,14 +70,21 @@ pub struct Input {
 
 impl Input {
     fn of(Blocks { rounding, scales, sums, .. }: Blocks, codes: Vec<i8>, share: f64) -> Self {
-        let operand = Operand::Blocks { codes, scales, sums, half_weights: rounding == Rounding::Tiled };
+        let operand = match rounding {
+            Rounding::Row => Operand::Row { codes, scale: scales[0] },
+            _ => Operand::Blocks { codes, scales, sums, half_weights: rounding == Rounding::Tiled },
+        };
         Self { rounding, operand, share }
     }
 
     /// Reads a record that holds its input whole, and checks only that the sums fit the codes.
     pub fn whole(format: Format, record: &[u8], quantiser: f64) -> Self {
-        if format.roundings[0] == Rounding::Float {
-            return Self { rounding: Rounding::Float, operand: Operand::Float(float::widen_f32(record)), share: 0.0 };
+        let floats = |rounding, values| Self { rounding, operand: Operand::Float(values), share: 0.0 };
+        let brain = |&bytes: &[u8; 2]| float::widen_bf16(u16::from_le_bytes(bytes));
+        match format.roundings[0] {
+            Rounding::Float => return floats(Rounding::Float, float::widen_f32(record)),
+            Rounding::Brain => return floats(Rounding::Brain, record.as_chunks().0.iter().map(brain).collect()),
+            _ => {}
         }
         let blocks = record::split(format, record);
         let codes: &[i8] = transmute_ref!(blocks.codes);
@@ -93,7 +98,7 @@ impl Input {
 
     /// Finds the input behind a record with the help of the replayed one, and holds it to that.
     pub fn recover(format: Format, record: &[u8], replayed: &Bounded, quantiser: f64) -> Self {
-        if format.roundings[0] == Rounding::Float {
+        if !format.roundings[0].has_codes() {
             let input = Self::whole(format, record, quantiser);
             return Self { share: check_whole(&input, 0, replayed, quantiser), ..input };
         }
@@ -105,7 +110,7 @@ impl Input {
 
 vectorised! {
     fn recover_codes(record: &Blocks, replayed: &Bounded, quantiser: f64, codes: &mut [i8]) -> f64 {
-        let (size, mut worst) = (record.rounding.block(), 0.0);
+        let (size, mut worst) = (codes.len() / record.scales.len(), 0.0);
         let blocks = replayed.values.chunks_exact(size).zip(replayed.errors.chunks_exact(size));
         let records = codes.chunks_exact_mut(size).zip(record.codes.chunks_exact(size / 8)).zip(&record.scales);
         for (block, ((values, errors), ((codes, bits), &scale))) in blocks.zip(records).enumerate() {
@@ -137,10 +142,15 @@ vectorised! {
     /// The share of their bounds that the elements of a whole input use, from `offset` on, as far as `replayed` goes.
     pub fn check_whole(input: &Input, offset: usize, replayed: &Bounded, quantiser: f64) -> f64 {
         let (codes, scales) = match &input.operand {
+            Operand::Float(recorded) if input.rounding == Rounding::Brain => {
+                let pairs = replayed.iter().zip(&recorded[offset..]);
+                return largest(pairs.map(|((value, error), &kept)| share((value - kept).abs() - float::half_ulp_bf16(kept), error)));
+            }
             Operand::Float(recorded) => return replayed.share_of(&recorded[offset..]),
-            Operand::Blocks { codes, scales, .. } => (codes, scales),
+            Operand::Blocks { codes, scales, .. } => (codes, &scales[..]),
+            Operand::Row { codes, scale } => (codes, std::slice::from_ref(scale)),
         };
-        let (size, end, mut worst) = (input.rounding.block(), offset + replayed.values.len(), 0.0);
+        let (size, end, mut worst) = (codes.len() / scales.len(), offset + replayed.values.len(), 0.0);
         for block in offset / size..end.div_ceil(size) {
             let (first, last) = (offset.max(block * size), end.min((block + 1) * size));
             let (values, errors) = (&replayed.values[first - offset..last - offset], &replayed.errors[first - offset..last - offset]);

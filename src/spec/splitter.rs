@@ -8,10 +8,19 @@ const UNICODE: &str = "15.1";
 
 const GPT2: &str = r"'(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+";
 
+const CONTRACTION: &str = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])";
+
 /// The family of patterns that began with Llama 3, given what counts as a letter and as a number.
 fn llama3_family(letters: &str, number: &str) -> String {
-    let contraction = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])";
-    format!(r"{contraction}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+")
+    format!(r"{CONTRACTION}|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+")
+}
+
+/// The patterns that end a word where lower case gives way to upper. llama.cpp knows the case of ASCII letters only.
+fn cased_family(ending: &str, number: &str) -> String {
+    let [upper, lower] = ["a-z", "A-Z"].map(|other| format!(r"[[\p{{L}}\p{{M}}]--[{other}]]"));
+    let word = |letters: String| format!(r"[^\r\n\p{{L}}\p{{N}}]?{letters}{ending}");
+    let words = [word(format!("{upper}*{lower}+")), word(format!("{upper}+{lower}*"))].join("|");
+    format!(r"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+")
 }
 
 /// The patterns of one [`Splitter`], compiled.
@@ -26,9 +35,11 @@ impl Words {
     pub fn new(splitter: Splitter) -> Self {
         let main = match splitter {
             Splitter::Gpt2 | Splitter::SmolLm => GPT2.into(),
-            Splitter::Llama3 => llama3_family(r"\p{L}", r"\p{N}{1,3}"),
+            Splitter::Llama3 | Splitter::Dbrx => llama3_family(r"\p{L}", r"\p{N}{1,3}"),
             Splitter::Qwen2 => llama3_family(r"\p{L}", r"\p{N}"),
             Splitter::Qwen35 => llama3_family(r"\p{L}\p{M}", r"\p{N}"),
+            Splitter::Tekken => cased_family("", r"\p{N}"),
+            Splitter::Gpt4o => cased_family(&format!("(?:{CONTRACTION})?"), r"\p{N}{1,3}"),
             Splitter::Gemma4 => r"[^\n]+|\n+".into(),
         };
         let compile = |pattern: &str| {
@@ -72,8 +83,8 @@ impl Words {
     fn leaves_last_space(&self, word: &str) -> bool {
         let applies = match self.splitter {
             Splitter::Gpt2 | Splitter::SmolLm => true,
-            Splitter::Llama3 | Splitter::Qwen2 | Splitter::Qwen35 => !word.ends_with(['\r', '\n']),
             Splitter::Gemma4 => false,
+            _ => !word.ends_with(['\r', '\n']),
         };
         applies && word.chars().rev().all(char::is_whitespace)
     }

@@ -132,8 +132,8 @@ impl Tokenizer {
                         Splitter::Gemma4 => spelled.push_str(&word.replace(' ', SPACE)),
                         _ => spelled.extend(word.bytes().map(|byte| BYTE_CHARS[usize::from(byte)])),
                     }
-                    let whole =
-                        *splitter == Splitter::Llama3 || (*splitter == Splitter::Gemma4 && word.starts_with('\n'));
+                    let whole = matches!(splitter, Splitter::Llama3 | Splitter::Tekken)
+                        || (*splitter == Splitter::Gemma4 && word.starts_with('\n'));
                     match whole.then(|| self.ids.get(spelled.as_str())).flatten() {
                         Some(&id) => tokens.push(id),
                         None => self.merge(&spelled, &mut scratch, &mut tokens),

@@ -195,7 +195,7 @@ impl<'a, R: Read> Audit<'a, R> {
             link = self.frames.digests(self.extent.pages() - pages)?.iter().fold(link, commitment::kv_link);
             self.require_committed(link, self.index.streams[stream], pages, "a head's K and V")?;
             Fault::unless(
-                replay::is_below_ceiling(self.verifier.description(), layer, head, rows),
+                replay::is_below_ceiling(self.verifier.description(), layout.setup.cache, layer, head, rows),
                 Code::CellKv,
                 "K or V is larger at some position than the model's weights can make it",
             )?;

@@ -4,7 +4,7 @@ use super::key::Secret;
 use super::verdict::{Check, Code, Fault, Verdict};
 use crate::math::grid::GridInput;
 use crate::model::Model;
-use crate::replay::{Bound, Stack, Witness};
+use crate::replay::{Bound, Profile, Stack, Witness};
 use crate::wire::FrameReader;
 use std::io::Read;
 use zerocopy::IntoBytes;
@@ -13,6 +13,16 @@ use zerocopy::IntoBytes;
 pub enum Basis {
     Key(Secret),
     Weights(Box<Model>),
+}
+
+impl Basis {
+    /// Whether it can check the products of a profile's kernels.
+    pub fn serves(&self, profile: Profile) -> bool {
+        match self {
+            Self::Key(secret) => profile == Profile::GgmlCpu || secret.widest == profile,
+            Self::Weights(_) => true,
+        }
+    }
 }
 
 pub(super) struct Judge<'a, R> {
@@ -52,6 +62,7 @@ impl<R: Read> Witness for Judge<'_, R> {
     fn judge(&mut self, bound: Bound, layer: usize, count: usize, share: f64) -> Result<(), Fault> {
         let (check, code, what) = match bound {
             Bound::Rounding => (Check::Rounding, Code::CellRounding, "a matmul's input"),
+            Bound::Routing => (Check::Rounding, Code::CellRounding, "the choice of experts"),
             Bound::Kv => (Check::Kv, Code::CellKv, "K or V"),
             Bound::Attention => (Check::Attention, Code::CellAttention, "the attention output"),
             Bound::Residual => (Check::Residual, Code::CellResidual, "the residual"),

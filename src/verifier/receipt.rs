@@ -3,7 +3,7 @@
 use super::Verifier;
 use super::verdict::{Check, Code, Fault, Verdict};
 use crate::error::brief;
-use crate::replay::Profile;
+use crate::replay::{CacheType, Profile};
 use crate::spec::{self, Finish, Job, Output, Reply, Request};
 use crate::wire::{self, Exchange, ModelSpec, Plan, Receipt, Response, SignedReceipt, Specs, Usage};
 use crate::{Error, Result};
@@ -130,8 +130,9 @@ impl Verifier {
         let message =
             format_args!("the provider claims the model {identity}, and the verifier is for {}", verdict.model);
         Fault::unless(specs.model.identity == self.description().identity, Code::Model, message)?;
-        let (claimed, profile) = (&specs.model, self.layout_of(receipt).profile);
-        let expected = ModelSpec::new(self.description(), profile);
+        let (claimed, layout) = (&specs.model, self.layout_of(receipt));
+        let (expected, profile, cache) =
+            (ModelSpec::new(self.description(), layout), layout.profile, layout.setup.cache);
         Fault::unless(
             claimed.profile == expected.profile && claimed.kv_type == expected.kv_type,
             Code::Profile,
@@ -149,13 +150,26 @@ impl Verifier {
                 profile.name()
             ),
         )?;
-        profile.admit(self.description()).map_err(|error| Fault::new(Code::Profile, error))?;
+        Fault::unless(
+            cache.coarsest() <= self.policy.allowed_kv_type.max(CacheType::F16),
+            Code::Profile,
+            format_args!(
+                "the provider's KV cache is coarser than F16, which changes its answers; accept it with --allow-kv-type {}",
+                cache.coarsest().name()
+            ),
+        )?;
+        profile.admit(self.description(), cache).map_err(|error| Fault::new(Code::Profile, error))?;
+        Fault::unless(
+            self.basis.serves(profile),
+            Code::Profile,
+            "this key was made with --cpu-only; make one without it to audit a provider on a GPU",
+        )?;
         Fault::unless(
             *claimed == expected,
             Code::Model,
             "the provider claims an adapter, or other constants than the model's",
         )?;
-        verdict.profile = Some(profile.name());
+        (verdict.profile, verdict.kv_type) = (Some(profile.name()), Some(expected.kv_type));
 
         Fault::unless(
             specs.input.template == self.language.template_digest(request),

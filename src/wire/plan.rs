@@ -143,7 +143,9 @@ impl Plan {
 
     /// No honest opening is larger than this.
     pub fn size_limit(&self, layout: &Layout, choice: &Choice) -> u64 {
-        let stack_bytes = |layer| layout.stacks_of(layer).iter().map(|stack| 8 * stack.rows + 4).sum::<usize>();
+        let stack_bytes = |layer| {
+            layout.stacks_of(layer).iter().map(|stack| (8 * stack.rows + 4) * layout.runs_of(stack.site)).sum::<usize>()
+        };
         let proof = 32 * (PAGE_POSITIONS + layout.leaves.len() + 64) + 4 * layout.shape.width;
         let parts = self.parts.iter().map(|part| match *part {
             Part::Kv { ref heads, pages, .. } => {

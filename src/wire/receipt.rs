@@ -6,7 +6,7 @@ use crate::error::require;
 use crate::hash::{Digest, Domain};
 use crate::model::Description;
 use crate::model::lists::at_most;
-use crate::replay::Profile;
+use crate::replay::Layout;
 use crate::spec::{DecodeSpec, InputSpec, OutputSpec, json};
 use crate::{Error, Result};
 use borsh::{BorshDeserialize, BorshSerialize};
@@ -39,8 +39,8 @@ pub struct ModelSpec {
 }
 
 impl ModelSpec {
-    /// A model, run as it is under a profile.
-    pub fn new(model: &Description, profile: Profile) -> Self {
+    /// A model, run as it is by an engine with this layout.
+    pub fn new(model: &Description, layout: &Layout) -> Self {
         let mut quantisation = BTreeMap::new();
         model.matrices.iter().for_each(|matrix| *quantisation.entry(format!("{:?}", matrix.kind)).or_default() += 1);
         Self {
@@ -48,8 +48,8 @@ impl ModelSpec {
             quantisation,
             rope_base: model.shape.rope_base,
             epsilon: model.shape.epsilon,
-            kv_type: "f16".into(),
-            profile: profile.name().into(),
+            kv_type: layout.setup.cache.to_string(),
+            profile: layout.profile.name().into(),
             adapters: Vec::new(),
         }
     }

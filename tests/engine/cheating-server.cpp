@@ -9,13 +9,17 @@
 //   "control": VALUE                      apply a control vector that has this value everywhere
 //   "scale": NAME, "by": "F"              multiply a node's values, or "count" of them from "first" on. NAME may be
 //                                         that of the weights which the node reads, and F may be "nan" or "inf"
-//   "swap": NAME, "with": N, "count": C   exchange a node's first C values with those from N on
+//   "swap": NAME, "with": N, "count": C   exchange C values of a node, from "first" or 0 on, with those from N on
 //   "rope_base": BASE                     rotate Q and K by other angles
 //   "late_q": true                        rotate Q as if it stood one position later
 //   "next_token": true                    embed the token that follows a position
 //   "hide": [start, end]                  attend to none of these positions
 //   "window": N                           attend to the last N positions only
 //   "peek": true                          attend to the next position too
+//   "see_all": true                       attend to all earlier positions, in layers with a sliding window too
+//   "fill": NAME, "to": VALUE             read this value in place of every element of a vector
+//   "op": OP, "param": I, "to": VALUE     run all nodes of a ggml op with another integer or float parameter
+//   "hparam": NAME, "to": VALUE           build the graph with another hyperparameter, for the whole request
 //   "token": ID, "logit": VALUE           hand the sampler this logit
 //
 // With EMULATE_CUDA set, the server has an emulated GPU.
@@ -51,6 +55,8 @@ struct cheater {
     llama_model *   model   = nullptr;
     llama_context * context = nullptr;
     json            cheats;
+    llama_hparams   own_hparams;
+    bool            has_own_hparams = true;
 
     std::map<std::string, llama_model *>        models;
     std::map<std::string, llama_adapter_lora *> adapters;
@@ -58,6 +64,10 @@ struct cheater {
     // Of the pass under way.
     std::vector<cl_row>    rows;
     std::set<const void *> altered_masks;
+
+    // Of the node under way.
+    std::vector<float>                 filling;
+    std::vector<std::function<void()>> undo;
 };
 
 cheater & state() {
@@ -122,6 +132,9 @@ void alter_mask(const json & cheat, ggml_fp16_t * mask, int64_t width) {
         if (cheat.contains("window")) {
             hide(0, position + 1 - cheat["window"].get<int64_t>());
         }
+        if (cheat.contains("see_all")) {
+            std::fill(cells, cells + position, ggml_fp32_to_fp16(0));
+        }
         if (cheat.contains("peek") && row + 1 < rows.size()) {
             cells[position + 1] = ggml_fp32_to_fp16(0);
         }
@@ -154,6 +167,32 @@ const ggml_tensor * other_weights(const json & cheat, const ggml_tensor * node) 
     return acts ? state().models[cheat["weights"]]->get_tensor(node->src[0]->name) : nullptr;
 }
 
+template <typename T> void replace_for_node(T & place, T value) {
+    state().undo.emplace_back([&place, own = place] { place = own; });
+    place = value;
+}
+
+// Returns whether the node has the vector or the parameter that a cheat replaces.
+bool replace_operand(const json & cheat, ggml_tensor * node) {
+    if (cheat.value("op", "") == ggml_op_name(node->op)) {
+        const float real = cheat["to"];
+        int32_t     bits = cheat["to"];
+        if (cheat["to"].is_number_float()) {
+            std::memcpy(&bits, &real, sizeof(bits));
+        }
+        replace_for_node(node->op_params[cheat["param"].get<int>()], bits);
+        return true;
+    }
+    for (ggml_tensor * source : node->src) {
+        if (source && cheat.contains("fill") && cheat["fill"] == source->name) {
+            state().filling.assign(ggml_nelements(source), cheat["to"]);
+            replace_for_node<void *>(source->data, state().filling.data());
+            return true;
+        }
+    }
+    return false;
+}
+
 // Alters what a node will read. Returns whether the cheat wants to see its result.
 bool before(const json & cheat, ggml_tensor * node) {
     auto &     self     = state();
@@ -173,11 +212,11 @@ bool before(const json & cheat, ggml_tensor * node) {
             }
         }
     }
-    const bool alters_mask = cheat.contains("hide") || cheat.contains("window") || cheat.contains("peek");
+    const bool alters_mask = cheat.contains("hide") || cheat.contains("window") || cheat.contains("peek") || cheat.contains("see_all");
     if (node->op == GGML_OP_FLASH_ATTN_EXT && alters_mask && self.altered_masks.count(node->src[3]) == 0) {
         edit<ggml_fp16_t>(node->src[3], [&](ggml_fp16_t * mask) { alter_mask(cheat, mask, node->src[3]->ne[0]); });
     }
-    return other_weights(cheat, node) || is_named(cheat, "scale", node) || is_named(cheat, "swap", node);
+    return replace_operand(cheat, node) || other_weights(cheat, node) || is_named(cheat, "scale", node) || is_named(cheat, "swap", node);
 }
 
 void after(const json & cheat, ggml_tensor * node) {
@@ -200,7 +239,8 @@ void after(const json & cheat, ggml_tensor * node) {
     }
     if (is_named(cheat, "swap", node)) {
         for_each_row(cheat, node, [&](float * values, int64_t) {
-            std::swap_ranges(values, values + cheat["count"].get<int>(), values + cheat["with"].get<int>());
+            float * first = values + cheat.value("first", 0);
+            std::swap_ranges(first, first + cheat["count"].get<int>(), values + cheat["with"].get<int>());
         });
     }
 }
@@ -214,16 +254,57 @@ bool observe(ggml_tensor * node, bool ask, void *) {
             after(cheat, node);
         }
     }
+    for (auto & undo = state().undo; !ask && !undo.empty(); undo.pop_back()) {
+        undo.back()();
+    }
     if (node->op == GGML_OP_FLASH_ATTN_EXT) {
         state().altered_masks.insert(node->src[3]);
     }
     return wanted;
 }
 
+void set_hparam(llama_hparams & hparams, const std::string & name, float value) {
+    const std::map<std::string, float *> reals = {
+        { "score_cap",       &hparams.f_attn_logit_softcapping  },
+        { "logit_cap",       &hparams.f_final_logit_softcapping },
+        { "embedding_scale", &hparams.f_embedding_scale         },
+        { "residual_scale",  &hparams.f_residual_scale          },
+        { "score_scale",     &hparams.f_attention_scale         },
+        { "logit_scale",     &hparams.f_logit_scale             },
+        { "temperature",     &hparams.f_attn_temp_scale         },
+        { "window_base",     &hparams.rope_freq_base_train_swa  },
+        { "window_scale",    &hparams.rope_freq_scale_train_swa },
+    };
+    if (name == "rope_in_all_layers") {
+        hparams.rope_pattern.fill(value != 0);
+    } else {
+        *reals.at(name) = value;
+    }
+}
+
+void set_hparams() {
+    auto &     self     = state();
+    const bool had_own  = self.has_own_hparams;
+    self.model->hparams = self.own_hparams;
+    self.has_own_hparams = true;
+    for (const json & cheat : self.cheats) {
+        if (cheat.contains("hparam")) {
+            set_hparam(self.model->hparams, cheat["hparam"], cheat["to"]);
+            self.has_own_hparams = false;
+        }
+    }
+    // A context drops its graphs when this changes.
+    if (!had_own || !self.has_own_hparams) {
+        llama_set_causal_attn(self.context, false);
+        llama_set_causal_attn(self.context, true);
+    }
+}
+
 void read_cheats() {
     auto &       self = state();
     const char * path = std::getenv("CHEATS");
     self.cheats       = json::parse(std::ifstream(path ? path : ""));
+    set_hparams();
 
     const int32_t width = llama_model_n_embd(self.model), layers = llama_model_n_layer(self.model);
     llama_set_adapter_cvec(self.context, nullptr, 0, width, -1, -1);
@@ -254,8 +335,9 @@ decltype(cl_batch_begin)          __real_cl_batch_begin;
 decltype(cl_sample)               __real_cl_sample;
 
 llama_context * __wrap_llama_init_from_model(llama_model * model, llama_context_params params) {
-    params.cb_eval = observe;
-    state().model  = model;
+    params.cb_eval      = observe;
+    state().model       = model;
+    state().own_hparams = model->hparams;
     return state().context = __real_llama_init_from_model(model, params);
 }
 

@@ -84,7 +84,7 @@ fn one_changed_block_in_each_kind_of_matrix() {
         (Role::Head, 6, Code::Tail),
     ] {
         // A logit that is far from the best has no part in the response, right or wrong.
-        let matrix = model.weights(Matrix { layer, role });
+        let matrix = model.weights(Matrix::new(layer, role));
         let row = matrix.row(if role == Role::Head { first_token } else { 77 });
         let (mut bytes, changed) = (file.clone(), folder.path().join(format!("{role:?}.gguf")));
         let at = memchr::memmem::find(&bytes, row).unwrap();

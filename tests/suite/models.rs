@@ -49,6 +49,12 @@ fn a_split_model_is_the_same_model() {
 }
 
 #[test]
+fn another_alignment_is_the_same_model() {
+    let (verifier, server) = (verifier(&seeded("llama-f32")), Server::traced(&seeded("llama-aligned"), &[]));
+    server.assert_verifies(&verifier, &server.ask(&verifier, &seeded_prompt(8)), Level::Full);
+}
+
+#[test]
 fn the_identity_follows_content_and_not_order() {
     let original = identity(&synthetic("mixed"));
     // Moves the first metadata entry behind all the others.
@@ -82,13 +88,13 @@ fn what_could_change_the_result_is_refused_by_name() {
     );
     refused(&|bytes| rename(bytes, "llama.rope.freq_base", "llama.expert_count__"), "llama.expert_count__");
     refused(&|bytes| rename(bytes, "tokenizer.ggml.add_bos_token", "tokenizer.ggml.dna_auto_tags"), "dna_auto_tags");
-    refused(&|bytes| rename(bytes, "rope_freqs.weight", "blk.0.attn_q.bias"), "blk.0.attn_q.bias");
+    refused(&|bytes| rename(bytes, "rope_freqs.weight", "blk.0.attn_q.lora"), "blk.0.attn_q.lora");
     refused(
         &|bytes| {
             let at = find(bytes, "blk.1.attn_v.weight") + "blk.1.attn_v.weight".len() + 4 + 16;
-            bytes[at] = 30;
+            bytes[at] = 21;
         },
-        "BF16 (tensor `blk.1.attn_v.weight`)",
+        "IQ3_S (tensor `blk.1.attn_v.weight`)",
     );
     refused(
         &|bytes| {

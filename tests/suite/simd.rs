@@ -56,7 +56,7 @@ fn exact_products_at_the_ends_of_their_range() {
         weights.for_each_row(|row, weights| {
             codes.extend(weights.iter().filter(|_| row == 0).map(|&weight| if weight < 0 { -128_i8 } else { 127 }))
         });
-        let scales: Vec<_> = (0..stack.format.columns / stack.format.roundings[0].block())
+        let scales: Vec<_> = (0..stack.format.columns / stack.format.roundings[0].block(stack.columns))
             .map(|_| 1e20 * (1.0 + random.below(1000) as f64 / 999.0))
             .collect();
         let (input, products) = same_on_each(|| {
@@ -119,7 +119,8 @@ fn capture() {
                 record
             })
         });
-        for (index, code) in row.chunks(block).flat_map(|block| &block[scale..][..roundings[0].block()]).enumerate() {
+        for (index, code) in row.chunks(block).flat_map(|block| &block[scale..][..roundings[0].block(768)]).enumerate()
+        {
             assert_eq!(bits[bits.len() - 96 + index / 8] >> (index % 8) & 1, code & 1);
         }
     }

@@ -5,7 +5,7 @@ use super::Random;
 use commitllm::math::float::{U, largest, widen_f16};
 use commitllm::math::grid::{GridInput, Operand};
 use commitllm::provider::{Batch, Provider, Row};
-use commitllm::replay::{Bounded, KvContext, Rounding, Site, attend, bridge};
+use commitllm::replay::{Bounded, Heads, KvContext, Rounding, Site, bridge};
 use zerocopy::IntoBytes;
 
 /// How much of its bound each kind of value takes.
@@ -91,10 +91,10 @@ impl<'a> LeaningEngine<'a> {
             layout.profile.product_error(stack.format.roundings[0], stack.format.columns),
         );
         std::array::from_fn(|index| {
-            let norms = &model.description().matrices[stack.matrices[index].index()].norms;
-            let mut products = vec![0; norms.codes.len()];
-            model.multiply(&stack.matrices[index..=index], &input, &mut products);
-            bridge::scale_products(&products, &input, norms, relative)
+            let matrix = stack.matrices[index];
+            let mut products = vec![0; layout.shape.size_of(matrix.role).0];
+            model.multiply(&[matrix], &input, &mut products);
+            bridge::scale_products(model.description(), matrix, &products, &input, relative)
         })
     }
 
@@ -102,14 +102,14 @@ impl<'a> LeaningEngine<'a> {
     pub fn forward(&mut self, batch: &Batch, row: Row) -> Vec<f32> {
         let (model, layout) = (self.provider.model().description(), self.provider.layout());
         let (shape, errors) = (&model.shape, layout.profile.errors());
-        let turns = bridge::rope_turns(model, layout.profile, row.position as usize);
         let normed =
             |residual: &Bounded, norm: usize| bridge::rms_norm(residual, &model.norms[norm], shape.epsilon, errors);
         let mut residual = Bounded::embedding(model, self.provider.model().embedding(row.token as usize).0);
         for layer in 0..shape.layers {
-            let [mut q, mut k, v] = self.project(batch, row, layer, Site::Qkv, &normed(&residual, 2 * layer));
-            bridge::rope(&mut q, 0..shape.heads * shape.head_size, &turns);
-            bridge::rope(&mut k, 0..shape.kv_heads * shape.head_size, &turns);
+            let [q, k, v] = self.project(batch, row, layer, Site::Qkv, &normed(&residual, 2 * layer));
+            let heads = Heads::new(model, layout, layer, row.position as usize);
+            let (k, v): (Vec<_>, Vec<_>) = (0..shape.kv_heads).map(|head| heads.cached(&k, &v, head).into()).unzip();
+            let [k, v] = [k, v].map(Bounded::from_iter);
             let [k, v] = [k, v].map(|x| Vec::from_iter(x.values.iter().zip(&x.errors).map(|(&x, &e)| self.half(x, e))));
             batch.attention(layer, &[row], &k, &v).unwrap();
             for ((rows, k), v) in
@@ -117,7 +117,7 @@ impl<'a> LeaningEngine<'a> {
             {
                 rows.extend([k, v].concat());
             }
-            let attended = attend(shape, layout.profile, &q, &self.cache[layer], row.position as usize);
+            let attended = heads.attend(&q, &self.cache[layer]);
             let [out] = self.project(batch, row, layer, Site::Out, &attended);
             bridge::add(&mut residual, &out);
 

@@ -66,12 +66,10 @@ impl<'a> Trace<'a> {
         let request = Request::parse(exchange.route, &exchange.request, model.description()).unwrap();
         let prompt = forger.verifier.language().resolve(&request, request.date.unwrap()).unwrap().prompt;
         let (extent, mut frames) = (extent_of(exchange), frames_of(&opening).into_iter().skip(1));
+        let served = forger.verifier.layout_of(&receipt_of(exchange).receipt);
         let mut trace = Self {
             model,
-            layout: Rc::new(Layout::new(
-                model.description(),
-                forger.verifier.layout_of(&receipt_of(exchange).receipt).profile,
-            )),
+            layout: Rc::new(Layout { setup: served.setup, ..Layout::new(model.description(), served.profile) }),
             extent,
             tokens: [prompt, receipt_of(exchange).receipt.choices.remove(0).tokens].concat(),
             rows: vec![Vec::new(); extent.positions()],
@@ -110,7 +108,7 @@ impl<'a> Trace<'a> {
 
     /// K and then V of one head at one position.
     pub fn kv(&mut self, layer: usize, head: usize, position: usize) -> &mut [u16] {
-        let length = 2 * self.layout.shape.head_size;
+        let length = self.layout.kv_row_bytes() / 2;
         &mut self.layers[layer].rows[head][position * length..][..length]
     }
 

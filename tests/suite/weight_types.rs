@@ -1,0 +1,96 @@
+//! Each weight type decodes as in ggml, and verifies.
+
+use crate::support::*;
+use commitllm::model::quant::WeightType;
+use commitllm::model::{Matrix, Role, WeightMatrix};
+use commitllm::verifier::{Code, Outcome, Verifier};
+use commitllm::wire::Level;
+use serde_json::json;
+use std::process::Command;
+
+/// Runs `tests/ggml`.
+fn decoded_by_ggml(matrix: WeightMatrix) -> Vec<f32> {
+    let folder = scratch();
+    std::fs::write(folder.path().join("blocks"), matrix.bytes).unwrap();
+    let mut command = Command::new(built("test-bin/ggml-decode"));
+    let output = command.arg((matrix.kind as u32).to_string()).arg(folder.path().join("blocks")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    output.stdout.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+}
+
+#[test]
+fn decoders_are_ggmls_own() {
+    let mut random = Random(21);
+    for kind in gguf_types() {
+        let model = weights(&seeded_in(kind));
+        let quantised = model.weights(Matrix::new(1, Role::Down));
+        assert_eq!(quantised.kind, kind);
+        // Random bytes reach every code, multiplier, sign and subnormal scale.
+        let noise = Vec::from_iter((0..quantised.bytes.len()).map(|_| random.next() as u8));
+        for matrix in [quantised, WeightMatrix { bytes: &noise, ..quantised }] {
+            let (theirs, mut compared) = (decoded_by_ggml(matrix), 0);
+            assert_eq!(theirs.len(), 256 * matrix.columns);
+            matrix.for_each_row(|row, on_grid| {
+                let ours = matrix.values(row).into_iter().zip(on_grid);
+                for ((ours, &on_grid), &theirs) in
+                    ours.zip(&theirs[row * matrix.columns..]).filter(|(_, x)| x.is_finite())
+                {
+                    // ggml rounds once where a type has a minimum.
+                    assert_eq!(ours as f32, theirs, "{kind:?}, row {row}");
+                    let moved = (ours * f64::from(1 << 24) - on_grid as f64).abs();
+                    let allowed = if kind.is_on_grid() {
+                        0.0
+                    } else if kind.is_float() {
+                        0.5
+                    } else {
+                        6.0
+                    };
+                    assert!(
+                        moved <= allowed || (ours.abs() >= 65536.0 && on_grid.abs() >= 1 << 40),
+                        "{kind:?}: {ours}"
+                    );
+                    compared += 1;
+                }
+            });
+            assert!(compared > theirs.len() * 9 / 10, "{kind:?}");
+        }
+    }
+}
+
+#[test]
+fn every_type_verifies_with_and_without_repacking() {
+    for kind in gguf_types() {
+        let model = seeded_in(kind);
+        for (verifier, option) in
+            [(verifier(&model), "--repack"), (Verifier::from_model(weights(&model)), "--no-repack")]
+        {
+            let server = Server::traced(&model, &[option]);
+            let verdict =
+                server.assert_verifies(&verifier, &server.ask(&verifier, &seeded_prompt(70)), Level::EVERYTHING);
+            println!("{kind:?} {option}: {}", shares(&verdict));
+        }
+    }
+}
+
+#[test]
+fn every_type_is_told_from_its_nearest() {
+    use WeightType::*;
+    for (claimed, run) in [
+        (F32, F16),
+        (BF16, F32),
+        (Q5_1, Q5_K),
+        (Q4_1, Q4_K),
+        (Q3_K, Q2_K),
+        (Q2_K, Q3_K),
+        (IQ4_NL, IQ4_XS),
+        (IQ4_XS, IQ4_NL),
+        (MXFP4, Q4_0),
+    ] {
+        let Forger { server, verifier, .. } = &Forger::cheating(&seeded_in(claimed), &[]);
+        let exchange = server.ask_cheating(verifier, &seeded_prompt(8), &json!([{"weights": seeded_in(run)}]));
+        let verdict = server.audit(verifier, &exchange, Level::Routine);
+        let is_caught = matches!(verdict.code, Code::CellKv | Code::CellAttention | Code::CellRounding);
+        assert!(verdict.verdict == Outcome::Rejected && is_caught, "{claimed:?}: {}", verdict.message);
+        println!("{run:?} as {claimed:?}: {}", verdict.message);
+    }
+}
