@@ -44,6 +44,9 @@
 // The LM head. Its layer is the number of layers.
 #define CL_MATRIX_HEAD 8
 
+// The router of a mixture of experts.
+#define CL_MATRIX_ROUTER 9
+
 // Floats.
 #define CL_INPUT_F32 1
 
@@ -52,6 +55,15 @@
 
 // Blocks of 292 bytes: an f32 scale, 256 int8 codes, and 32 bytes that are ignored.
 #define CL_INPUT_Q8_K 3
+
+// Blocks of 36 bytes: an f16 scale, the f16 of the block's sum, and 32 int8 codes.
+#define CL_INPUT_Q8_1 4
+
+// The bits of bfloat16 values.
+#define CL_INPUT_BF16 5
+
+// For each row an f32 scale, then its int8 codes.
+#define CL_INPUT_I8 6
 
 // `/v1/chat/completions`
 #define CL_ROUTE_CHAT 1
@@ -249,6 +261,8 @@ typedef struct cl_provider_config {
   // Sets this ring apart from those of other providers, with which it shares the directory and its key. Default:
   // the directory has one ring.
   const char *ring_name;
+  // The type of the KV cache: "f16", "f32", "bf16", "q8_0" or "q4_0", or K's and V's as in "q8_0/q4_0". Default: "f16".
+  const char *kv_type;
 } cl_provider_config;
 
 // What the hooks want of one matmul.
@@ -305,6 +319,8 @@ typedef struct cl_policy {
   uint32_t min_window_seconds;
   // The smallest context that may end a reply early. Default: only the model's own.
   uint32_t min_context;
+  // The coarsest KV cache to accept: "bf16", "q8_0" or "q4_0". Default: only "f16" and "f32".
+  const char *allow_kv_type;
 } cl_policy;
 
 // A request and its response, as the client saw them.
@@ -350,6 +366,7 @@ enum cl_status cl_batch_end(struct cl_batch *batch, bool computed);
 
 // Records a matmul's input. `input` holds `input_size` bytes: row after row as the kernel's own quantiser makes it,
 // in the form that cl_find_matmul names. After the last layer's K and V, only rows that yield logits are needed.
+// In a mixture of experts, a row for CL_MATRIX_DOWN holds the inputs of all the experts that ran, end to end.
 enum cl_status cl_trace_matmul(const struct cl_batch *batch,
                                uint32_t layer,
                                uint32_t matrix,
@@ -377,6 +394,26 @@ enum cl_status cl_trace_attention(const struct cl_batch *batch,
                                   const uint16_t *keys,
                                   const uint16_t *values,
                                   size_t count);
+
+// In place of cl_trace_attention, takes K and V of any of the cache's types: `keys_size` and `values_size` bytes, row
+// after row, head after head.
+enum cl_status cl_trace_cache(const struct cl_batch *batch,
+                              uint32_t layer,
+                              const struct cl_row *rows,
+                              size_t row_count,
+                              const void *keys,
+                              size_t keys_size,
+                              const void *values,
+                              size_t values_size);
+
+// Records the experts that a layer's router chose: `count` numbers, row after row, each row's in the order of their
+// inputs to CL_MATRIX_DOWN.
+enum cl_status cl_trace_experts(const struct cl_batch *batch,
+                                uint32_t layer,
+                                const struct cl_row *rows,
+                                size_t row_count,
+                                const uint32_t *experts,
+                                size_t count);
 
 // Records the residual that enters a layer, or the final norm: `count` floats, row after row.
 enum cl_status cl_trace_residual(const struct cl_batch *batch,

@@ -28,9 +28,11 @@ pub const CL_MATRIX_UP: u32 = 6;
 pub const CL_MATRIX_DOWN: u32 = 7;
 /// The LM head. Its layer is the number of layers.
 pub const CL_MATRIX_HEAD: u32 = 8;
+/// The router of a mixture of experts.
+pub const CL_MATRIX_ROUTER: u32 = 9;
 
 /// In the order of `Role::ALL`.
-pub(crate) const MATRICES: [u32; 8] = [
+pub(crate) const MATRICES: [u32; 9] = [
     CL_MATRIX_Q,
     CL_MATRIX_K,
     CL_MATRIX_V,
@@ -39,6 +41,7 @@ pub(crate) const MATRICES: [u32; 8] = [
     CL_MATRIX_UP,
     CL_MATRIX_DOWN,
     CL_MATRIX_HEAD,
+    CL_MATRIX_ROUTER,
 ];
 
 /// Floats.
@@ -47,6 +50,12 @@ pub const CL_INPUT_F32: u32 = 1;
 pub const CL_INPUT_Q8_0: u32 = 2;
 /// Blocks of 292 bytes: an f32 scale, 256 int8 codes, and 32 bytes that are ignored.
 pub const CL_INPUT_Q8_K: u32 = 3;
+/// Blocks of 36 bytes: an f16 scale, the f16 of the block's sum, and 32 int8 codes.
+pub const CL_INPUT_Q8_1: u32 = 4;
+/// The bits of bfloat16 values.
+pub const CL_INPUT_BF16: u32 = 5;
+/// For each row an f32 scale, then its int8 codes.
+pub const CL_INPUT_I8: u32 = 6;
 
 /// One model's traces and receipts.
 pub struct cl_provider(pub(crate) Arc<Provider>);
@@ -79,6 +88,8 @@ pub struct cl_provider_config {
     /// Sets this ring apart from those of other providers, with which it shares the directory and its key. Default:
     /// the directory has one ring.
     pub ring_name: *const c_char,
+    /// The type of the KV cache: "f16", "f32", "bf16", "q8_0" or "q4_0", or K's and V's as in "q8_0/q4_0". Default: "f16".
+    pub kv_type: *const c_char,
 }
 
 /// What the hooks want of one matmul.
@@ -119,6 +130,7 @@ pub unsafe extern "C" fn cl_provider_new(
                     .map_or(defaults.model_name, String::from),
                 chat_template: ffi::optional_text(given.chat_template, "chat_template")?.map(String::from),
                 profile: ffi::optional_text(given.profile, "profile")?.map_or(Ok(defaults.profile), str::parse)?,
+                cache: ffi::optional_text(given.kv_type, "kv_type")?.map_or(Ok(defaults.cache), str::parse)?,
                 ring_bytes: if given.ring_bytes == 0 { defaults.ring_bytes } else { given.ring_bytes },
                 window: set(given.window_seconds)
                     .map_or(defaults.window, |seconds| Duration::from_secs(seconds.into())),
@@ -185,6 +197,9 @@ pub unsafe extern "C" fn cl_find_matmul(
                 input: match stack.format.roundings[0] {
                     Rounding::Float => CL_INPUT_F32,
                     Rounding::Q8K => CL_INPUT_Q8_K,
+                    Rounding::Summed => CL_INPUT_Q8_1,
+                    Rounding::Brain => CL_INPUT_BF16,
+                    Rounding::Row => CL_INPUT_I8,
                     _ => CL_INPUT_Q8_0,
                 },
                 record_size: stack.record.len() as u32,

@@ -59,6 +59,8 @@ pub struct cl_policy {
     pub min_window_seconds: u32,
     /// The smallest context that may end a reply early. Default: only the model's own.
     pub min_context: u32,
+    /// The coarsest KV cache to accept: "bf16", "q8_0" or "q4_0". Default: only "f16" and "f32".
+    pub allow_kv_type: *const c_char,
 }
 
 /// A request and its response, as the client saw them.
@@ -136,14 +138,20 @@ unsafe fn exchange_of(exchange: *const cl_exchange) -> ffi::Result<Exchange> {
 unsafe fn with_policy(mut verifier: Verifier, policy: *const cl_policy) -> ffi::Result<*mut cl_verifier> {
     if !policy.is_null() {
         // SAFETY: the caller's contract.
-        let (given, defaults) = (unsafe { ffi::sized(policy, &[], "policy") }?, Policy::default());
+        let (given, defaults) = (
+            unsafe { ffi::sized(policy, &[std::mem::offset_of!(cl_policy, allow_kv_type)], "policy") }?,
+            Policy::default(),
+        );
         // SAFETY: the caller's contract.
         if let Some(source) = unsafe { ffi::optional_text(given.chat_template, "chat_template") }? {
             verifier.pin_template(source)?;
         }
         // SAFETY: the caller's contract.
         let allowed = unsafe { ffi::optional_text(given.allow_profile, "allow_profile") }?;
+        // SAFETY: the caller's contract.
+        let kv_type = unsafe { ffi::optional_text(given.allow_kv_type, "allow_kv_type") }?;
         verifier.policy = Policy {
+            allowed_kv_type: kv_type.map_or(Ok(defaults.allowed_kv_type), str::parse)?,
             allowed_profile: allowed.map_or(Ok(defaults.allowed_profile), str::parse)?,
             // SAFETY: the caller's contract.
             signer: unsafe { given.signer.cast::<[u8; 32]>().as_ref() }.copied(),
@@ -174,7 +182,7 @@ pub unsafe extern "C" fn cl_keygen_many(model_path: *const c_char, count: usize,
         if !(1..=CL_MAX_KEYS).contains(&count) {
             return Err(Failure::argument(format!("`count` must be from 1 to {}", CL_MAX_KEYS)));
         }
-        let model = Model::open(ffi::path(model_path, "model_path")?, &|_, _| {})?;
+        let model = Model::stream(ffi::path(model_path, "model_path")?, &|_, _| {})?;
         for (index, key) in Key::generate_many(&model, count, &|_, _| {})?.into_iter().enumerate() {
             keys.add(index).write(cl_bytes::new(&key.encode()[..]));
         }

@@ -26,9 +26,9 @@ pub fn text(source: impl Read) -> Result<String> {
     Ok(str::from_utf8(&bytes).context("it is not UTF-8 text")?.trim_start_matches('\u{feff}').into())
 }
 
-pub fn model(path: &Path) -> Result<Model> {
+pub fn model(path: &Path, open: fn(&Path, commitllm::Progress) -> commitllm::Result<Model>) -> Result<Model> {
     let bar = Bar::new("Reading the model");
-    Ok(Model::open(path, &|done, total| bar.set(done, total))?)
+    Ok(open(path, &|done, total| bar.set(done, total))?)
 }
 
 /// A file of mode 0600 that gets its name only once it is whole.

@@ -16,8 +16,9 @@ fn model(model: &Description) -> Value {
     json!({
         "identity": hex::encode(model.identity),
         "name": model.name,
+        "architecture": model.features.architecture,
         "shape": serde_json::from_str::<Value>(&serde_json::to_string(&model.shape).unwrap_or_default()).ok(),
-        "matrices": ModelSpec::new(model, Profile::GgmlCpu).quantisation,
+        "matrices": ModelSpec::new(model, &Layout::new(model, Profile::GgmlCpu)).quantisation,
         "embedding": format!("{:?}", model.embedding_type),
         "trace_bytes_per_token": Layout::new(model, Profile::GgmlCpu).position_bytes(),
     })
@@ -75,12 +76,14 @@ fn receipt_in(bytes: &[u8]) -> Result<Vec<u8>> {
 fn describe(path: &Path) -> Result<Value> {
     let bytes = files::map(path)?;
     if bytes.starts_with(b"GGUF") {
-        return Ok(json!({"kind": "model", "model": model(files::model(path)?.description())}));
+        return Ok(
+            json!({"kind": "model", "model": model(files::model(path, commitllm::model::Model::stream)?.description())}),
+        );
     }
     let described = (|| match Kind::of(&bytes) {
-        Some(Kind::Key) => {
-            Ok(json!({"kind": "verifier key", "version": VERSION, "model": model(Key::decode(&bytes)?.description())}))
-        }
+        Some(Kind::Key) => Ok(
+            json!({"kind": "verifier key", "version": Kind::version_of(&bytes), "model": model(Key::decode(&bytes)?.description())}),
+        ),
         Some(Kind::Bundle) => bundle(&bytes),
         Some(Kind::Receipt) => Ok(json!({"kind": "receipt", "version": VERSION, "receipt": receipt(&bytes)?})),
         Some(kind) => Ok(json!({"kind": kind.name()})),

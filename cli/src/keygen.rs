@@ -4,6 +4,8 @@ use crate::files::{self, Draft};
 use crate::report::{self, Bar};
 use anyhow::{Context, Result};
 use clap::Args;
+use commitllm::model::Model;
+use commitllm::replay::Profile;
 use commitllm::verifier::Key;
 use commitllm::wire::envelope::Kind;
 use serde_json::json;
@@ -12,7 +14,7 @@ use std::path::PathBuf;
 
 #[derive(Args)]
 pub struct Options {
-    /// The GGUF file, or any part of a split one
+    /// The GGUF file, any part of a split one, or the folder of a W8A8 checkpoint
     model: PathBuf,
     /// Where to write the key, or with --count the folder for the keys
     #[arg(short, long, value_name = "KEY")]
@@ -23,9 +25,12 @@ pub struct Options {
     /// Replace the key if it exists
     #[arg(long)]
     force: bool,
+    /// Make a smaller key, which cannot audit a provider on a GPU
+    #[arg(long)]
+    cpu_only: bool,
 }
 
-pub fn run(Options { model, output, count, force }: &Options, json: bool) -> Result<()> {
+pub fn run(Options { model, output, count, force, cpu_only }: &Options, json: bool) -> Result<()> {
     let paths = match *count {
         None => vec![output.clone()],
         Some(count) => {
@@ -34,8 +39,9 @@ pub fn run(Options { model, output, count, force }: &Options, json: bool) -> Res
         }
     };
     let drafts = paths.iter().map(|path| Draft::new(path, Kind::Key, *force)).collect::<Result<Vec<_>>>()?;
-    let (model, bar, mut bytes) = (files::model(model)?, Bar::new("Making the key"), 0);
-    let keys = Key::generate_many(&model, drafts.len(), &|done, total| bar.set(done, total))?;
+    let (model, bar, mut bytes) = (files::model(model, Model::stream)?, Bar::new("Making the key"), 0);
+    let widest = if *cpu_only { Profile::GgmlCpu } else { Profile::GgmlCuda };
+    let keys = Key::generate_for(&model, widest, drafts.len(), &|done, total| bar.set(done, total))?;
     drop(bar);
     for (mut draft, key) in drafts.into_iter().zip(keys) {
         let key = key.encode();

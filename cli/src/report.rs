@@ -93,6 +93,7 @@ fn describe(verdict: &Verdict) -> String {
     );
     fact("model", Some(verdict.model.clone()));
     fact("profile", verdict.profile.map(String::from));
+    fact("KV cache", verdict.kv_type.clone());
     fact("signer", verdict.signer.clone());
     for report in &verdict.checks {
         let bound = report.bound_used.map_or(String::new(), |used| match used <= 1.0 {

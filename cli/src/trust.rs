@@ -3,7 +3,8 @@
 use crate::files;
 use anyhow::{Context, Result};
 use clap::Args;
-use commitllm::replay::Profile;
+use commitllm::model::Model;
+use commitllm::replay::{CacheType, Profile};
 use commitllm::verifier::{Key, Policy, Verifier};
 use std::path::{Path, PathBuf};
 
@@ -35,15 +36,18 @@ pub struct Demands {
     /// Also accept a numerics profile with wider bounds than the CPU's: ggml-cuda
     #[arg(long, value_name = "NAME")]
     allow_profile: Option<Profile>,
+    /// Also accept a KV cache that is coarser than F16, down to this type: bf16, q8_0 or q4_0
+    #[arg(long, value_name = "TYPE")]
+    allow_kv_type: Option<CacheType>,
 }
 
 impl Trust {
     pub fn verifier(&self) -> Result<Verifier> {
         match (&self.key, &self.model) {
             (Some(path), _) => self.demands.verifier(path),
-            (None, model) => self
-                .demands
-                .on(Verifier::from_model(files::model(model.as_deref().context("name a --key or a --model")?)?)),
+            (None, model) => {
+                self.demands.on(Verifier::from_model(files::model(model.as_deref().context("name a --key or a --model")?, Model::open)?))
+            }
         }
     }
 }
@@ -66,6 +70,7 @@ impl Demands {
             signer: self.signer,
             min_context: self.min_context.unwrap_or(defaults.min_context),
             allowed_profile: self.allow_profile.unwrap_or(defaults.allowed_profile),
+            allowed_kv_type: self.allow_kv_type.unwrap_or(defaults.allowed_kv_type),
             ..defaults
         };
         Ok(verifier)

@@ -31,7 +31,7 @@ pub use routes::Answer;
 pub use session::{Prefix, Session, Step};
 pub use shelf::{Blocks, Held, Shelf};
 
-use crate::error::{refuse, require};
+use crate::error::require;
 use crate::model::Model;
 use crate::replay::{self, Layout, PAGE_POSITIONS, Profile};
 use crate::spec::Language;
@@ -57,6 +57,8 @@ pub struct Config {
     pub chat_template: Option<String>,
     /// What the engine does with its numbers.
     pub profile: Profile,
+    /// The types of its KV cache.
+    pub cache: replay::Cache,
     /// Holds the ring and the signing key.
     pub directory: PathBuf,
     /// Sets this ring apart from those of other providers, with which it shares the directory and its key.
@@ -81,6 +83,7 @@ impl Config {
             model_path,
             chat_template: None,
             profile: Profile::GgmlCpu,
+            cache: replay::Cache::default(),
             directory,
             ring_name: None,
             ring_bytes: 4 << 30,
@@ -118,14 +121,13 @@ impl Provider {
         let mut model = Model::open(&config.model_path, &|_, _| {})?;
         model.limit_threads(config.threads)?;
         let description = model.description().clone();
-        config.profile.admit(&description)?;
+        config.profile.admit(&description, config.cache)?;
+        replay::check_system_rope(&description)?;
         let shape = description.shape;
-        if shape.rope_base.powf(-2.0 / shape.head_size as f32) != replay::rope_step(&shape) {
-            refuse!("this system's `powf`, which rounds the RoPE step of base {} the other way", shape.rope_base);
-        }
         config.context = config.context.min(shape.context as u32);
 
-        let layout = Arc::new(Layout::new(&description, config.profile));
+        let setup = replay::Setup::new(&description, config.cache, config.context)?;
+        let layout = Arc::new(Layout { setup, ..Layout::new(&description, config.profile) });
         let mut language = Language::new(description);
         config.chat_template.iter().try_for_each(|source| language.pin_template(source))?;
         config.model_path = std::path::absolute(&config.model_path).map_err(Error::io(&config.model_path))?;

@@ -4,6 +4,8 @@ mod audit;
 mod chances;
 mod coverage;
 mod key;
+mod keyfile;
+mod layouts;
 mod products;
 mod receipt;
 mod verdict;
@@ -15,10 +17,11 @@ pub use verdict::{Check, CheckReport, Code, Outcome, Verdict};
 
 use crate::error::{refuse, require};
 use crate::model::{Description, Model};
-use crate::replay::{Layout, Profile};
+use crate::replay::{CacheType, Layout, Profile};
 use crate::spec::{self, Language, Request, Route};
-use crate::wire::{Challenge, Exchange, Level, MIN_WINDOW, Plan, Receipt, SignedReceipt, Specs};
+use crate::wire::{Challenge, Exchange, Level, MIN_WINDOW, Plan, Receipt, SignedReceipt};
 use crate::{Error, Progress, Result};
+use layouts::Layouts;
 use products::Basis;
 use std::io::Read;
 
@@ -33,11 +36,19 @@ pub struct Policy {
     pub min_context: u32,
     /// A numerics profile to accept beside the strictest. A cheat would declare the loosest that passes.
     pub allowed_profile: Profile,
+    /// The coarsest type of KV cache to accept. F16 and F32 always are.
+    pub allowed_kv_type: CacheType,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { signer: None, min_window: MIN_WINDOW, min_context: u32::MAX, allowed_profile: Profile::GgmlCpu }
+        Self {
+            signer: None,
+            min_window: MIN_WINDOW,
+            min_context: u32::MAX,
+            allowed_profile: Profile::GgmlCpu,
+            allowed_kv_type: CacheType::F16,
+        }
     }
 }
 
@@ -46,31 +57,31 @@ pub struct Verifier {
     /// What it demands.
     pub policy: Policy,
     language: Language,
-    /// One for each profile.
-    layouts: [Layout; 2],
+    layouts: Layouts,
     basis: Basis,
 }
 
 impl Verifier {
     /// A verifier that checks products by Freivalds.
     pub fn from_key(key: Key) -> Result<Self> {
-        let layouts = Profile::ALL.map(|profile| Layout::new(key.description(), profile));
-        let (language, basis) = (Language::new(key.description().clone()), Basis::Key(key.into_secret(&layouts[0])?));
-        Ok(Self { policy: Policy::default(), language, layouts, basis })
+        let (language, basis) = (Language::new(key.description().clone()), Basis::Key(key.into_secret()));
+        Ok(Self { policy: Policy::default(), language, layouts: Layouts::default(), basis })
     }
 
     /// A verifier that computes products itself, and needs no secret.
     pub fn from_model(model: Model) -> Self {
-        let layouts = Profile::ALL.map(|profile| Layout::new(model.description(), profile));
         let language = Language::new(model.description().clone());
-        Self { policy: Policy::default(), language, layouts, basis: Basis::Weights(Box::new(model)) }
+        Self {
+            policy: Policy::default(),
+            language,
+            layouts: Layouts::default(),
+            basis: Basis::Weights(Box::new(model)),
+        }
     }
 
     /// The layout under the profile that a receipt names, or under the strictest if it names none that is known.
     pub fn layout_of(&self, receipt: &Receipt) -> &Layout {
-        let named =
-            serde_json::from_str::<Specs>(&receipt.specs).ok().and_then(|specs| specs.model.profile.parse().ok());
-        &self.layouts[named.unwrap_or(Profile::GgmlCpu) as usize]
+        self.layouts.of(self.description(), receipt)
     }
 
     /// The model that it expects.

@@ -145,6 +145,8 @@ pub struct Verdict {
     pub model: String,
     /// The numerics profile.
     pub profile: Option<&'static str>,
+    /// The type of the provider's KV cache.
+    pub kv_type: Option<String>,
     /// The provider's public key.
     pub signer: Option<String>,
     /// The token counts, once checked.
@@ -212,6 +214,7 @@ impl Verdict {
             level: None,
             model: hex::encode(model.identity),
             profile: None,
+            kv_type: None,
             signer: None,
             usage: None,
             checks: Check::ALL

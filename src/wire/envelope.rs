@@ -5,7 +5,7 @@ use crate::hash::Domain;
 use crate::{Error, Result};
 use borsh::{BorshDeserialize, BorshSerialize};
 
-/// The version of every format.
+/// The version of every format but the verifier key, and the first of that.
 pub const VERSION: u32 = 1;
 
 /// The binary formats.
@@ -18,6 +18,11 @@ pub enum Kind {
     Challenge,
     Bundle,
     Manifest,
+}
+
+fn with_checksum(mut bytes: Vec<u8>) -> Vec<u8> {
+    bytes.extend(Domain::FILE.hash(&bytes));
+    bytes
 }
 
 impl Kind {
@@ -61,6 +66,16 @@ impl Kind {
             .find(|kind| bytes.starts_with(kind.magic()))
     }
 
+    /// The version that this build writes. It reads all earlier ones.
+    fn latest(self) -> u32 {
+        if self == Self::Key { 2 } else { VERSION }
+    }
+
+    /// The version in a header.
+    pub fn version_of(bytes: &[u8]) -> Option<u32> {
+        u32::deserialize(&mut bytes.get(8..)?).ok()
+    }
+
     /// The header, then a value.
     pub fn encode(self, value: &impl BorshSerialize) -> Vec<u8> {
         borsh::to_vec(&(self.magic(), VERSION, value)).expect("no NaN is ever encoded")
@@ -85,8 +100,12 @@ impl Kind {
         let malformed = |error| Error::Invalid(format!("the {} is malformed: {error}", self.name()));
         let mut rest = &bytes[8..];
         match u32::deserialize(&mut rest).map_err(malformed)? {
-            VERSION => Ok((T::deserialize(&mut rest).map_err(malformed)?, rest)),
-            version => refuse!("version {version} of the {} format; this build reads version {VERSION}", self.name()),
+            version if (VERSION..=self.latest()).contains(&version) => {
+                Ok((T::deserialize(&mut rest).map_err(malformed)?, rest))
+            }
+            version => {
+                refuse!("version {version} of the {} format; this build reads version {}", self.name(), self.latest())
+            }
         }
     }
 
@@ -99,9 +118,12 @@ impl Kind {
 
     /// [`Self::encode`], then a checksum.
     pub fn encode_file(self, value: &impl BorshSerialize) -> Vec<u8> {
-        let mut bytes = self.encode(value);
-        bytes.extend(Domain::FILE.hash(&bytes));
-        bytes
+        with_checksum(self.encode(value))
+    }
+
+    /// The same for a value in the format's latest version.
+    pub fn encode_latest_file(self, value: &impl BorshSerialize) -> Vec<u8> {
+        with_checksum(borsh::to_vec(&(self.magic(), self.latest(), value)).expect("no NaN is ever encoded"))
     }
 
     /// The bytes of a file before its checksum, if that holds.

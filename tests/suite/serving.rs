@@ -129,7 +129,7 @@ fn the_same_prompt_many_times_at_once_and_with_a_draft_model() {
 #[test]
 fn an_option_that_changes_the_computation_stops_the_server() {
     for (options, cause) in [
-        (&["--cache-type-k", "q8_0"][..], "--cache-type-k"),
+        (&["--cache-type-k", "q5_1"][..], "a KV cache of type \"q5_1\""),
         (&["--rope-freq-base", "5000"], "--rope-freq-base"),
         (&["--rope-scale", "2"], "--rope-scale"),
         (&["--commitllm-window", "1"], "less than 30 seconds"),

@@ -108,7 +108,7 @@ pub fn run(options: &Options) -> Result<()> {
         desk.add_shelf(Bucket::open(url)?);
     }
     for path in &options.model {
-        desk.add_model(files::model(path)?)?;
+        desk.add_model(files::model(path, commitllm::model::Model::open)?)?;
     }
     let node = Arc::new(Node { desk: desk.into(), api_keys });
     serve::run(options.listen, Router::new().fallback(answer).layer(DefaultBodyLimit::max(4096)).with_state(node))
