@@ -20,10 +20,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 TESTS = ["cheats::another_", "cheats::logits_", "cheats::one_", "command::other_", "cuda::a_client_", "cuda::records_"]
 TESTS += ["draws::", "replies::json_", "replies::log_", "serving::a_reply_that", "splices::", "tampering::"]
-TESTS += ["templates::an_operators_"]
+TESTS += ["templates::an_operators_", "caches::", "families::a_route_", "keys::a_key_", "weight_types::an_input_"]
 
 # Each pattern ends where a condition begins. Every term of a condition that is joined by `&&` is a check of its own.
 CONDITIONS = {
+    "src/replay/experts.rs": [r"let is_\w+ ="],
     "src/replay/rounding.rs": [r"let is_\w+ ="],
     "src/verifier/audit.rs": [r"Fault::unless\((?!\s*is_)", r"let is_\w+ ="],
     "src/verifier/receipt.rs": [r"Fault::unless\((?!\s*(is_|logprobs_fit))", r"let is_\w+ =", r"\|count\| \{\s*let.*;"],
@@ -36,8 +37,8 @@ CONDITIONS = {
 }
 # Each call of these gives a share of a bound, and each `require_committed` compares two digests.
 SHARES = (
-    r"(?<![\w.])(?<!fn )(share|share_above|share_of_best|bridge::share_of_halves|of_codes)\("
-    r"|\b(step|known|recorded|replayed)\.\w*share\w*\("
+    r"(?<![\w.])(?<!fn )(share|share_above|share_of_best|of_codes)\("
+    r"|\b(step|known|recorded|replayed)\.\w*share\w*\(|\bcache\.\w+\.share_of\("
 )
 DIGESTS = r"self\s*\.require_committed\("
 

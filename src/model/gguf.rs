@@ -2,10 +2,11 @@
 
 use crate::error::{kind_of_file, refuse, require};
 use crate::{Error, Result};
-use memmap2::{Mmap, UncheckedAdvice};
+use memmap2::{Mmap, MmapMut, UncheckedAdvice};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::Path;
+use zerocopy::IntoBytes;
 
 /// For the headers of all parts together.
 const MAX_HEADER: usize = 64 << 20;
@@ -14,6 +15,7 @@ const MAX_ENTRIES: u64 = 1 << 16;
 const MAX_ARRAY: u64 = 1 << 22;
 const MAX_FILES: u64 = 4096;
 
+const UINT32: u32 = 4;
 const FLOAT32: u32 = 6;
 const BOOL: u32 = 7;
 const STRING: u32 = 8;
@@ -26,6 +28,8 @@ pub struct Gguf {
     metadata: BTreeMap<String, Range<usize>>,
     tensors: BTreeMap<String, Tensor>,
     header_bytes: usize,
+    /// If set, the first file is only in memory.
+    is_checkpoint: bool,
 }
 
 /// An entry of the tensor table.
@@ -36,6 +40,54 @@ pub struct Tensor {
     pub dimensions: Vec<u64>,
     file: usize,
     offset: u64,
+}
+
+impl Tensor {
+    /// One of a checkpoint's, at an offset from the start of its file.
+    pub(super) fn new(ggml_type: u32, dimensions: Vec<u64>, offset: u64) -> Self {
+        Self { ggml_type, dimensions, file: 0, offset }
+    }
+}
+
+/// A metadata value that stands for a checkpoint's setting.
+pub(super) enum Entry {
+    Count(u32),
+    Float(f32),
+    Flag(bool),
+    Text(String),
+    Counts(Vec<u32>),
+    Texts(Vec<String>),
+}
+
+fn stored(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+impl Entry {
+    fn stored(&self) -> Vec<u8> {
+        let list = |tag: u32, items: Vec<Vec<u8>>| {
+            (ARRAY, [&tag.to_le_bytes()[..], &(items.len() as u64).to_le_bytes(), &items.concat()].concat())
+        };
+        let (tag, bytes) = match self {
+            Self::Count(count) => (UINT32, count.to_le_bytes().into()),
+            Self::Float(number) => (FLOAT32, number.to_le_bytes().into()),
+            Self::Flag(flag) => (BOOL, vec![u8::from(*flag)]),
+            Self::Text(text) => (STRING, stored(text)),
+            Self::Counts(counts) => list(UINT32, counts.iter().map(|count| count.to_le_bytes().into()).collect()),
+            Self::Texts(texts) => list(STRING, texts.iter().map(|text| stored(text)).collect()),
+        };
+        [&tag.to_le_bytes()[..], &bytes].concat()
+    }
+}
+
+/// Maps a file of a model.
+pub(super) fn map(path: &Path) -> Result<Mmap> {
+    let kind = path.metadata().map_err(Error::io(path))?;
+    require!(!kind.is_dir(), "{} is a folder; name the GGUF file", path.display());
+    require!(kind.is_file(), "{} is a pipe or a device; name the GGUF file", path.display());
+    let file = std::fs::File::open(path).map_err(Error::io(path))?;
+    // SAFETY: as for the engine itself, a model file must not change while it is in use.
+    unsafe { Mmap::map(&file) }.map_err(Error::io(path))
 }
 
 /// A metadata value.
@@ -86,7 +138,7 @@ impl<'a> Cursor<'a> {
         match tag {
             0 | 1 | BOOL => self.take(count).map(drop)?,
             2 | 3 => self.take(2 * count).map(drop)?,
-            4 | 5 | FLOAT32 => self.take(4 * count).map(drop)?,
+            UINT32 | 5 | FLOAT32 => self.take(4 * count).map(drop)?,
             10..=12 => self.take(8 * count).map(drop)?,
             STRING => (0..count).try_for_each(|_| self.string().map(drop))?,
             ARRAY => return Err(Error::Invalid("the header holds an array of arrays".into())),
@@ -171,27 +223,43 @@ impl Gguf {
         let part = |index: u32| Self::open_one(&path.with_file_name(format!("{stem}{}", suffix(index))));
         let mut whole = part(0)?;
         for index in 1..count {
-            let next = part(index)?;
-            for (name, tensor) in next.tensors {
-                require!(!whole.tensors.contains_key(&name), "tensor `{name}` is in two parts of the model");
-                whole.tensors.insert(name, Tensor { file: whole.files.len(), ..tensor });
-            }
-            whole.files.extend(next.files);
+            let mut next = part(index)?;
             whole.header_bytes += next.header_bytes;
             require!(whole.header_bytes <= MAX_HEADER, "the headers of the parts have more than {MAX_HEADER} bytes");
-            require!(whole.tensors.len() as u64 <= MAX_ENTRIES, "the parts have more than {MAX_ENTRIES} tensors");
+            whole.attach(next.files.remove(0), next.tensors)?;
         }
         Ok(whole)
     }
 
+    /// Metadata and RoPE factors, if any, to which a checkpoint's files are then attached.
+    pub(super) fn for_checkpoint(entries: &[(String, Entry)], rope_factors: &[f32]) -> Result<Self> {
+        let mut bytes = [&b"GGUF\x03\0\0\0"[..], &[0; 8], &(entries.len() as u64).to_le_bytes()].concat();
+        bytes.extend(entries.iter().flat_map(|(key, entry)| [stored(key), entry.stored()].concat()));
+        let factors = Tensor::new(0, vec![rope_factors.len() as u64], bytes.len() as u64);
+        bytes.extend(rope_factors.as_bytes());
+
+        let filled = MmapMut::map_anon(bytes.len()).and_then(|mut memory| {
+            memory.copy_from_slice(&bytes);
+            memory.make_read_only()
+        });
+        let mut gguf = Self::parse(filled.map_err(|error| Error::Failed(format!("out of memory: {error}")))?)?;
+        gguf.tensors.extend((!rope_factors.is_empty()).then(|| ("rope_freqs.weight".into(), factors)));
+        Ok(Self { is_checkpoint: true, ..gguf })
+    }
+
+    /// Adds a further file, and its tensors.
+    pub(super) fn attach(&mut self, file: Mmap, tensors: impl IntoIterator<Item = (String, Tensor)>) -> Result<()> {
+        for (name, tensor) in tensors {
+            require!(!self.tensors.contains_key(&name), "tensor `{name}` is in two parts of the model");
+            self.tensors.insert(name, Tensor { file: self.files.len(), ..tensor });
+        }
+        self.files.push(file);
+        require!(self.tensors.len() as u64 <= MAX_ENTRIES, "the parts have more than {MAX_ENTRIES} tensors");
+        Ok(())
+    }
+
     fn open_one(path: &Path) -> Result<Self> {
-        let kind = path.metadata().map_err(Error::io(path))?;
-        require!(!kind.is_dir(), "{} is a folder; name the GGUF file", path.display());
-        require!(kind.is_file(), "{} is a pipe or a device; name the GGUF file", path.display());
-        let file = std::fs::File::open(path).map_err(Error::io(path))?;
-        // SAFETY: as for the engine itself, a model file must not change while it is in use.
-        let map = unsafe { Mmap::map(&file) }.map_err(Error::io(path))?;
-        Self::parse(map).map_err(|error| match error {
+        Self::parse(map(path)?).map_err(|error| match error {
             Error::Invalid(cause) => Error::Invalid(format!("{}: {cause}", path.display())),
             other => other,
         })
@@ -199,7 +267,8 @@ impl Gguf {
 
     fn parse(map: Mmap) -> Result<Self> {
         let found = || kind_of_file(&map).map_or(String::new(), |kind| format!("; it is {kind}"));
-        require!(map.starts_with(b"GGUF"), "this is not a GGUF file{}", found());
+        let hint = if map.get(8..10) == Some(b"{\"") { ". For a W8A8 checkpoint, name its folder" } else { "" };
+        require!(map.starts_with(b"GGUF"), "this is not a GGUF file{}{hint}", found());
         let mut cursor = Cursor { bytes: &map, at: 4 };
         match cursor.number(4)? as u32 {
             2 | 3 => {}
@@ -232,7 +301,7 @@ impl Gguf {
         }
 
         let header_bytes = cursor.at;
-        let mut gguf = Self { files: vec![map], metadata, tensors, header_bytes };
+        let mut gguf = Self { files: vec![map], metadata, tensors, header_bytes, is_checkpoint: false };
         let alignment = gguf.optional("general.alignment", Value::count)?.unwrap_or(32);
         require!(alignment.is_power_of_two(), "the alignment, {alignment}, is not a power of two");
         for tensor in gguf.tensors.values_mut() {
@@ -265,7 +334,7 @@ impl Gguf {
 
     /// Whether it stands for a safetensors checkpoint.
     pub fn is_checkpoint(&self) -> bool {
-        false
+        self.is_checkpoint
     }
 
     /// Bytes in all its files.
@@ -275,9 +344,12 @@ impl Gguf {
 
     /// Takes the pages of some of a tensor's data out of this process's resident set. They stay in the system's cache.
     pub fn release(&self, tensor: &Tensor, data: &[u8]) {
+        if self.is_checkpoint && tensor.file == 0 {
+            return;
+        }
         let file = &self.files[tensor.file];
         let offset = data.as_ptr().addr() - file.as_ptr().addr();
-        // SAFETY: the mapping is shared and read-only, so a page that is read again comes back the same.
+        // SAFETY: this is a read-only mapping of a file, so a page that is read again comes back the same.
         _ = unsafe { file.unchecked_advise_range(UncheckedAdvice::DontNeed, offset, data.len()) };
     }
 

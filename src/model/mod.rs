@@ -2,6 +2,8 @@
 
 mod architecture;
 mod blocks;
+mod checkpoint;
+mod checkpoint_tokens;
 mod description;
 mod families;
 pub mod features;

@@ -3,7 +3,7 @@
 use super::architecture::{self, Architecture, EMBEDDING};
 use super::gguf::{Gguf, Value};
 use super::tensors::{Place, Tensors};
-use super::{Description, Matrix, MatrixInfo, RowNorms, Vocabulary, WeightMatrix, identity};
+use super::{Description, Matrix, MatrixInfo, RowNorms, Vocabulary, WeightMatrix, checkpoint, identity};
 use crate::error::{refuse, require};
 use crate::hash::{Digest, MerkleTree};
 use crate::math::grid::GridInput;
@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-/// A GGUF model, mapped and measured.
+/// A GGUF file or the folder of a W8A8 checkpoint, mapped and measured.
 pub struct Model {
     gguf: Gguf,
     description: Arc<Description>,
@@ -48,7 +48,7 @@ impl Model {
     }
 
     fn read(path: &Path, stays_resident: bool, progress: Progress) -> Result<Self> {
-        let gguf = Gguf::open(path)?;
+        let gguf = if checkpoint::is_in(path) { checkpoint::open(path) } else { Gguf::open(path) }?;
         let family = architecture::family(&gguf)?;
         let (vocabulary, mut tensors) = (Vocabulary::read(&gguf)?, Tensors::new(&gguf));
         let Architecture { shape, mut features, rope_factors, norms, embedding, matrices } =
@@ -64,6 +64,12 @@ impl Model {
         }
         let (pool, table) = (pool(0)?, embedding.weights(&gguf, shape.width));
         let embedding_tree = pool.install(|| identity::data_tree(table.bytes, table.row_bytes()));
+        let release = |name: &str, bytes| {
+            if !stays_resident {
+                gguf.release(&gguf.tensors()[name], bytes);
+            }
+        };
+        release(EMBEDDING, table.bytes);
         let (mut leaves, mut infos) = (Vec::new(), BTreeMap::new());
         for (name, bytes) in &tensors.used {
             let root = match name.as_str() {
@@ -75,9 +81,7 @@ impl Model {
                 infos.insert(index, pool.install(|| measure(name, weights))?);
                 features.projections[index].grid_error = pool.install(|| weights.grid_error());
             }
-            if !stays_resident {
-                gguf.release(&gguf.tensors()[name], bytes);
-            }
+            release(name, bytes);
             done += bytes.len() as u64;
             progress(done, total);
         }

@@ -4,12 +4,13 @@ use crate::support::*;
 use commitllm::Error;
 use commitllm::model::gguf::Gguf;
 use commitllm::model::{Model, Vocabulary};
-use commitllm::replay::{Cache, Profile};
+use commitllm::replay::{Bounded, Cache, Profile, Routing};
 use commitllm::spec::Tokenizer;
 use commitllm::verifier::{Check, Code, Outcome};
 use commitllm::wire::Level;
 use serde_json::{Value, json};
 use std::process::Command;
+use zerocopy::IntoBytes;
 
 /// Verifies in F32, whose records have no rounding to hide behind, and in Q4_K_M; then requires each cheat to be caught
 /// by the check that it names.
@@ -191,6 +192,17 @@ fn mixtures_of_experts() {
     }
 }
 
+#[test]
+fn a_route_may_break_a_near_tie_either_way_and_nothing_else() {
+    let logits = Bounded { values: vec![1.0, 3.0, 1.0 + 1e-6, 0.999, -200.0, -300.0], errors: vec![1e-6; 6] };
+    let passes = |route: &[u32]| Routing::new(&logits, route.as_bytes()).share <= 1.0;
+    assert!(passes(&[1, 2]) && passes(&[1, 0]));
+    assert!(passes(&[1, 2, 0, 3, 5]), "probabilities that both underflow");
+    assert!(!passes(&[1, 3]) && !passes(&[2, 0]), "a lesser expert");
+    assert!(!passes(&[1, 1]), "one expert twice");
+    assert!(!passes(&[1, 2, 0, 3, 6]), "an expert that the model lacks");
+}
+
 /// Those of Granite, SmolLM3, Mistral and Phi-4, each put in place of Llama 3's own.
 #[test]
 fn their_pre_tokenizers_split_as_in_the_engine() {
@@ -280,6 +292,6 @@ fn the_cuda_profile_refuses_what_it_does_not_model() {
         let error = Profile::GgmlCuda.admit(weights(&seeded(name)).description(), cache.parse::<Cache>().unwrap());
         assert_eq!(error.unwrap_err().to_string(), format!("not supported: {feature} on CUDA"));
     }
-    let log = Server::on_gpu(&seeded("gemma3-q4_k_m"), &["--no-warmup"], false).err().unwrap();
-    assert!(log.contains("not supported: the architecture \"gemma3\" on CUDA"), "{log}");
+    let log = Server::on_gpu(&seeded("smollm3-q4_k_m"), &[], false).err().unwrap();
+    assert!(log.contains("not supported: the architecture \"smollm3\" on CUDA"), "{log}");
 }

@@ -72,6 +72,27 @@ fn every_type_verifies_with_and_without_repacking() {
     }
 }
 
+/// Such a build has other kernels and quantisers than one for AVX-512.
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn an_engine_for_avx2_alone_verifies() {
+    let others = ["gemma3-q4_k_m", "qwen3moe-q4_k_m", "mistral3-f32", "phi3-q4_k_m"].map(seeded);
+    let plain = gguf_types().map(seeded_in).chain(others).map(|model| (model, 70, &["--repack"][..]));
+    for (model, length, options) in plain.chain([
+        (smollm2("q4_k_m"), 20, &["--repack"][..]),
+        (smollm2("q4_k_m"), 20, &["--no-repack", "--flash-attn", "off"]),
+        (seeded("qwen3-q4_k_m"), 70, &["--cache-type-k", "q8_0", "--cache-type-v", "q4_0"]),
+        (seeded("qwen3-q4_k_m"), 70, &["--cache-type-k", "bf16", "--cache-type-v", "bf16"]),
+    ]) {
+        let options = [options, &["--verbosity", "4"]].concat();
+        let server = Server::start(Command::new(built("test-bin/avx2-server")), &model, &options, true).unwrap();
+        assert!(server.log().contains("AVX2 = 1") && !server.log().contains("AVX512"), "{}", server.log());
+        let mut verifier = verifier(&model);
+        verifier.policy.allowed_kv_type = commitllm::replay::CacheType::Q4_0;
+        server.assert_verifies(&verifier, &server.ask(&verifier, &seeded_prompt(length)), Level::EVERYTHING);
+    }
+}
+
 #[test]
 fn every_type_is_told_from_its_nearest() {
     use WeightType::*;
@@ -93,4 +114,11 @@ fn every_type_is_told_from_its_nearest() {
         assert!(verdict.verdict == Outcome::Rejected && is_caught, "{claimed:?}: {}", verdict.message);
         println!("{run:?} as {claimed:?}: {}", verdict.message);
     }
+}
+
+#[test]
+fn an_input_in_bf16_is_held_to_its_nearest_value() {
+    let Forger { server, verifier, .. } = &Forger::cheating(&seeded_in(WeightType::BF16), &[]);
+    let exchange = server.ask_cheating(verifier, &seeded_prompt(8), &json!([{"scale": "ffn_norm-1", "by": "1.0001"}]));
+    assert_caught(&server.audit(verifier, &exchange, Level::EVERYTHING), Code::CellRounding, Some(1), "a scaled input");
 }
