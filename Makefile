@@ -64,11 +64,13 @@ demo: all test-engine
 stock-engine: | $(VENV)/ready $(SOURCE)/CMakeLists.txt
 	@scripts/engine.sh stock $(SOURCE) $(ENGINE)/stock build/stock-bin llama-server
 
+include tests/families.mk
+
 test-tools: $(TOOLS)/ready $(SDKS)/ready $(CACHE)/swift/ready | $(VENV)/ready
 	@mkdir -p build
 	@ln -sfn $(TOOLS) build/tools && ln -sfn $(SDKS) build/sdks && ln -sfn $(CACHE)/swift build/swift && ln -sfn $(VENV) build/venv
 
-test-setup: all test-engine stock-engine test-tools $(TEST_MODELS)
+test-setup: all test-engine stock-engine test-tools $(TEST_MODELS) $(FAMILY_MODELS)
 	@$(MAKE) -s install PREFIX='$(CURDIR)/build/prefix' >/dev/null
 
 test: test-setup
@@ -86,7 +88,7 @@ test-packages: test-setup
 
 soak: test-setup $(SOAK_MODELS)
 	rm -f build/figures.jsonl
-	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture crowd:: cheats:: splices:: soak:: detection:: tolerance:: cuda::trained
+	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture crowd:: cheats:: splices:: soak:: keys:: detection:: tolerance:: cuda::trained
 	EVERY_BYTE=1 cargo test --release --locked --test every_byte
 	$(VENV)/bin/python scripts/plot.py build/figures.jsonl docs/bounds.svg
 

@@ -10,7 +10,7 @@ use super::sync::{Mutex, lock};
 use crate::error::require;
 use crate::hash::{Digest, Domain};
 use crate::model::Model;
-use crate::replay::Layout;
+use crate::replay::{Layout, Setup};
 use crate::wire::{Challenge, Plan, ReceiptId, SignedReceipt, Specs};
 use crate::{Error, Result};
 use ed25519_dalek::SigningKey;
@@ -184,6 +184,8 @@ impl Desk {
         let specs: Specs = serde_json::from_str(&receipt.specs).map_err(|_| other_version())?;
         let model = self.model_for(&held, specs.model.identity)?;
         let layout = Layout::new(model.description(), specs.model.profile.parse().map_err(|_| other_version())?);
+        let cache = specs.model.kv_type.parse().map_err(|_| other_version())?;
+        let layout = Layout { setup: Setup { cache, ..layout.setup }, ..layout };
         if Geometry::new(&layout) != held.manifest.contents.geometry {
             return Err(other_version());
         }

@@ -1,6 +1,6 @@
 //! How likely an audit is to catch a cheat, wherever the provider has put it.
 
-use crate::replay::Layout;
+use crate::replay::{Layout, Site};
 use crate::wire::{Extent, Level};
 use serde::Serialize;
 
@@ -16,9 +16,25 @@ pub struct Chances {
     pub one_head_everywhere: f64,
 }
 
-/// The probability that a sampled audit opens none of `bad` positions, of which `late` are producing.
-fn miss(level: Level, segments: usize, extent: Extent, bad: usize, late: usize) -> f64 {
-    let among = |count: usize, all: usize| count as f64 / all.max(1) as f64;
+/// The least probability that a routine cell notices attention which is wrong in every head. Where heads share the
+/// scale of a block of codes, a false peak in one of them makes zeros right for the others.
+fn noticing(layout: &Layout) -> f64 {
+    let shape = &layout.shape;
+    let group = shape.heads / shape.kv_heads * shape.head_size;
+    let formats = layout.stacks.iter().filter(|stack| stack.site == Site::Out).map(|stack| stack.format);
+    let block = formats
+        .flat_map(|format| format.roundings.iter().map(move |rounding| rounding.block(format.columns)))
+        .fold(1, usize::max);
+    // A head that straddles two blocks can serve both.
+    let covered =
+        if block <= group { 1 } else { block.div_ceil(group) * if block.is_multiple_of(group) { 1 } else { 2 } };
+    1.0 / covered.min(shape.kv_heads) as f64
+}
+
+/// The probability that a sampled audit catches none of `bad` positions, of which `late` are producing, if a cell
+/// there does so with the probability `noticing`.
+fn miss(level: Level, (segments, noticing): (usize, f64), extent: Extent, bad: usize, late: usize) -> f64 {
+    let among = |count: usize, all: usize| noticing * count as f64 / all.max(1) as f64;
     let (of_late, of_early) = (among(late, extent.generated), among(bad - late, extent.prompt - 1));
     let in_a_segment = (of_late + among(bad, extent.positions())) / 2.0;
     let through = if level == Level::Full { 1.0 - of_late } else { 1.0 };
@@ -41,7 +57,8 @@ impl Chances {
         }
         let of_head = if level == Level::Routine { 1.0 / layout.shape.kv_heads as f64 } else { 1.0 };
         let placements = bad.saturating_sub(extent.prompt - 1)..=bad.min(extent.generated);
-        let misses = placements.map(|late| miss(level, layout.segments(), extent, bad, late));
+        let cells = (layout.segments(), if level == Level::Routine { noticing(layout) } else { 1.0 });
+        let misses = placements.map(|late| miss(level, cells, extent, bad, late));
         Self {
             // A prompt position is drawn only in the half of the audits that draw from all positions.
             one_cell: 0.5 / positions as f64 * of_head,
