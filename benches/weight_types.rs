@@ -5,13 +5,14 @@ mod support;
 
 use commitllm::math::Isa;
 use commitllm::math::grid::{GridInput, Operand};
+use commitllm::model::quant::WeightType;
 use commitllm::model::{Matrix, Role, WeightMatrix};
 use commitllm::replay::{Profile, Rounding};
+use std::path::PathBuf;
 use support::*;
 
 const COLUMNS: usize = 4096;
-/// More than any cache holds, as when a cell of a large model is opened.
-const ROWS: usize = 1 << 15;
+const ROWS: usize = 1 << 14;
 
 fn input(rounding: Rounding) -> GridInput {
     let mut random = Random(1);
@@ -30,26 +31,28 @@ fn input(rounding: Rounding) -> GridInput {
     GridInput::new(operand, 34)
 }
 
+/// The rows of a small model's matrix, repeated.
+fn large_matrix(path: PathBuf) -> (WeightType, Vec<u8>) {
+    let model = weights(&path);
+    let small = model.weights(Matrix::new(0, Role::Up));
+    (small.kind, small.bytes.repeat(ROWS * small.kind.row_bytes(COLUMNS) / small.bytes.len()))
+}
+
 fn main() {
-    let measure = |path: std::path::PathBuf| {
-        let model = weights(&path);
-        let small = model.weights(Matrix::new(0, Role::Up));
-        let bytes = small.bytes.repeat(ROWS * small.kind.row_bytes(COLUMNS) / small.bytes.len());
-        let matrix = WeightMatrix { kind: small.kind, columns: COLUMNS, bytes: &bytes };
-        let (input, mut products) = (input(Profile::GgmlCpu.roundings(matrix.kind)[0]), vec![0; ROWS]);
-        let seconds = median((0..15).map(|_| timed(|| model.install(|| matrix.multiply(&input, &mut products))).0));
-        (matrix.kind, seconds, bytes.len() as f64)
+    let matrices = Vec::from_iter(gguf_types().map(seeded_in).chain([built("families/w8a8-seeded")]).map(large_matrix));
+    let time = |&(kind, ref bytes): &(WeightType, Vec<u8>)| {
+        let (input, mut products) = (input(Profile::GgmlCpu.roundings(kind)[0]), vec![0; ROWS]);
+        timed(|| WeightMatrix { kind, columns: COLUMNS, bytes }.multiply(&input, &mut products)).0
     };
-    let results = Vec::from_iter(gguf_types().map(seeded_in).chain([built("families/w8a8-seeded")]).map(measure));
-    let best = results.iter().map(|&(_, seconds, _)| seconds).fold(f64::INFINITY, f64::min);
+    // The types take turns, so that each comes from memory, as when a cell of a large model is opened.
+    let rounds = Vec::from_iter((0..41).map(|_| Vec::from_iter(matrices.iter().map(time))));
+    let medians = Vec::from_iter((0..matrices.len()).map(|index| median(rounds.iter().map(|round| round[index]))));
+    let best = medians.iter().copied().fold(f64::INFINITY, f64::min);
 
     println!("Exact products, {ROWS} × {COLUMNS} weights, {:?}, all cores", Isa::current());
-    for (kind, seconds, bytes) in results {
+    for ((kind, bytes), seconds) in matrices.iter().zip(medians) {
         let (name, picoseconds) = (format!("{kind:?}"), seconds * 1e12 / (ROWS * COLUMNS) as f64);
-        println!(
-            "  {name:<8}{picoseconds:>6.1} ps a weight  {:.2}× the best  {:>5.1} GB/s",
-            seconds / best,
-            bytes / seconds / 1e9
-        );
+        let (ratio, rate) = (seconds / best, bytes.len() as f64 / seconds / 1e9);
+        println!("  {name:<8}{picoseconds:>6.1} ps a weight  {ratio:.2}× the best  {rate:>5.1} GB/s");
     }
 }

@@ -119,8 +119,8 @@ FAMILIES = {
         head_size=128,
     ),
 }
-PURE_TYPES = ("q4_1", "q5_1", "q2_k", "q3_k", "iq4_nl", "iq4_xs", "mxfp4", "bf16")
-PURE_TYPES += ("f16", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k")
+PURE_TYPES = ["q4_1", "q5_1", "q2_k", "q3_k", "iq4_nl", "iq4_xs", "mxfp4", "bf16"]
+PURE_TYPES += ["f16", "q8_0", "q4_0", "q5_0", "q4_k", "q5_k", "q6_k"]
 
 
 def weights(family: Family, seed: int) -> Iterator[tuple[str, Floats]]:
@@ -179,7 +179,7 @@ def weights(family: Family, seed: int) -> Iterator[tuple[str, Floats]]:
             tensors |= {f"ffn_{name}_exps": tensors.pop(f"ffn_{name}") for name in ("gate", "up", "down")}
             router = tensors["ffn_gate_inp"] = matrix(*stack, WIDTH)
             # These two experts tie to within rounding at every position.
-            router[1] = np.nextafter(router[0], rng.choice(np.float32([-9, 9]), WIDTH))
+            router[1] = np.nextafter(router[0], rng.choice(np.array([-9, 9], np.float32), WIDTH))
         yield from ((f"blk.{layer}.{name}.weight", weight) for name, weight in tensors.items())
 
 

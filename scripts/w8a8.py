@@ -10,14 +10,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import families
 import ml_dtypes
 import numpy as np
 import numpy.typing as npt
+from convert_smollm2 import REPOSITORY
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
-
-import families
-from convert_smollm2 import REPOSITORY
 
 Tensors = dict[str, npt.NDArray[Any]]
 SCHEME = {"type": "int", "num_bits": 8, "symmetric": True, "group_size": None, "block_structure": None}

@@ -1,14 +1,22 @@
 //! Files in each format that has been written. They are frozen: every later version must open them.
 //!
-//! They come from the real server and a seeded five-layer model with all seven weight types, or on the emulated
+//! Those of version 1 come from the real server and a seeded five-layer model with all seven weight types, or on the emulated
 //! GPU all but F16. The keys guard nothing.
 
 use commitllm::Error;
-use commitllm::replay::Profile;
-use commitllm::verifier::{Code, Key, Verifier};
+use commitllm::replay::{CacheType, Profile};
+use commitllm::verifier::{Code, Key, Verdict, Verifier};
 use commitllm::wire::envelope::Kind;
 use commitllm::wire::{Bundle, Challenge, Level, SignedReceipt};
 use commitllm_fuzz::sample::{self, BUNDLE, HONEST, KEY, SIGNING_KEY};
+
+/// That of a client who allows every profile and cache.
+fn verdict(key: &[u8], bundle: &[u8]) -> Verdict {
+    let mut verifier = Verifier::from_key(Key::decode(key).unwrap()).unwrap();
+    (verifier.policy.allowed_profile, verifier.policy.allowed_kv_type) = (Profile::GgmlCuda, CacheType::Q4_0);
+    let Bundle { exchange, challenge, opening, .. } = Bundle::decode(bundle).unwrap();
+    verifier.verify(&exchange, &challenge.unwrap(), opening, &|_, _| {}).unwrap()
+}
 
 #[test]
 fn version_1() {
@@ -29,11 +37,37 @@ fn version_1() {
 
 #[test]
 fn version_1_on_cuda() {
-    let mut verifier = Verifier::from_key(Key::decode(include_bytes!("samples/v1/cuda.key")).unwrap()).unwrap();
-    verifier.policy.allowed_profile = Profile::GgmlCuda;
-    let Bundle { exchange, challenge, opening, .. } = Bundle::decode(include_bytes!("samples/v1/cuda.bundle")).unwrap();
-    let verdict = verifier.verify(&exchange, &challenge.unwrap(), opening, &|_, _| {}).unwrap();
+    let verdict = verdict(include_bytes!("samples/v1/cuda.key"), include_bytes!("samples/v1/cuda.bundle"));
     assert_eq!((verdict.code, verdict.level, verdict.profile), (Code::Ok, Some("routine"), Some("ggml-cuda")));
+}
+
+#[test]
+fn a_version_1_key_is_written_as_version_2_and_verifies_the_same() {
+    let old = include_bytes!("samples/v1/cuda.key");
+    let new = Key::decode(old).unwrap().encode();
+    assert_eq!((Kind::version_of(old), Kind::version_of(&new)), (Some(1), Some(2)));
+    let [before, after] = [&old[..], &new].map(|key| verdict(key, include_bytes!("samples/v1/cuda.bundle")));
+    assert_eq!((before.code, serde_json::to_value(&before).unwrap()), (Code::Ok, serde_json::to_value(after).unwrap()));
+}
+
+/// From the models of `scripts/families.py` and `scripts/w8a8.py`.
+#[test]
+fn version_2_keys() {
+    macro_rules! sample {
+        ($name:literal) => {
+            verdict(
+                include_bytes!(concat!("samples/v2/", $name, ".key")),
+                include_bytes!(concat!("samples/v2/", $name, ".bundle")),
+            )
+        };
+    }
+    for (verdict, kv_type) in [(sample!("gemma3"), "q8_0/q4_0"), (sample!("experts"), "bf16"), (sample!("w8a8"), "f32")]
+    {
+        assert_eq!(
+            (verdict.code, verdict.level, verdict.kv_type.as_deref()),
+            (Code::Ok, Some("routine"), Some(kv_type))
+        );
+    }
 }
 
 #[test]

@@ -11,7 +11,10 @@ pub const TARGET: Target = Target { name: "key", run, seeds };
 
 fn seeds() -> Vec<Vec<u8>> {
     let key = |file: File| Key::from_seed(&model::open(&file.bytes()).unwrap(), [1; 32], &quiet).encode();
-    [&key(File::scored()), &key(File::merged()), sample::KEY].map(|file| sample::unsealed(file).to_vec()).into()
+    let with_features = include_bytes!("../../tests/samples/v2/gemma3.key");
+    [&key(File::scored())[..], &key(File::merged()), sample::KEY, with_features]
+        .map(|file| sample::unsealed(file).to_vec())
+        .into()
 }
 
 fn run(input: &[u8]) -> bool {

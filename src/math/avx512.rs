@@ -1,6 +1,8 @@
 //! The kernels that need AVX-512 instructions by name.
 
 use super::field::{self, P};
+use super::grid::WEIGHT_EXPONENT;
+use super::reals::FloatFormat;
 use std::arch::x86_64::*;
 use zerocopy::transmute;
 
@@ -49,4 +51,29 @@ pub fn field_dot(elements: &[u64], values: &[i64]) -> u64 {
         }
     }
     field::reduce(total)
+}
+
+/// `Σ round(wᵢ · 2^24) · xᵢ` modulo 2^64, over whole runs of 16. `widen` reads such a run of weights.
+#[inline]
+#[target_feature(enable = "avx512f,avx512dq")]
+fn grid_dot<const SIZE: usize>(weights: &[u8], input: &[i64], widen: impl Fn([u8; SIZE]) -> __m512) -> i64 {
+    let mut sum = _mm512_setzero_si512();
+    for (&run, &input) in weights.as_chunks().0.iter().zip(input.as_chunks::<16>().0) {
+        let halves: [__m256; 2] = transmute!(_mm512_mul_ps(widen(run), _mm512_set1_ps((1 << WEIGHT_EXPONENT) as f32)));
+        let input: [__m512i; 2] = transmute!(input);
+        let term = |half: usize| _mm512_mullo_epi64(_mm512_cvtps_epi64(halves[half]), input[half]);
+        sum = _mm512_add_epi64(sum, _mm512_add_epi64(term(0), term(1)));
+    }
+    _mm512_reduce_add_epi64(sum)
+}
+
+#[target_feature(enable = "avx512f,avx512dq")]
+pub fn float_dot(format: FloatFormat, weights: &[u8], input: &[i64]) -> i64 {
+    match format {
+        FloatFormat::F32 => grid_dot::<64>(weights, input, |run| transmute!(run)),
+        FloatFormat::F16 => grid_dot::<32>(weights, input, |run| _mm512_cvtph_ps(transmute!(run))),
+        FloatFormat::BF16 => grid_dot::<32>(weights, input, |run| {
+            transmute!(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute!(run))))
+        }),
+    }
 }

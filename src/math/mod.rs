@@ -8,6 +8,7 @@ pub mod codes;
 pub mod field;
 pub mod float;
 pub mod grid;
+pub mod reals;
 mod simd;
 
 pub use simd::Isa;

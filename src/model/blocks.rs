@@ -62,9 +62,8 @@ impl Unpacked {
             }
             WeightType::MXFP4 => self.minifloat_blocks(row),
             WeightType::I8 => {
-                self.codes.iter_mut().zip(row).for_each(|(code, byte)| *code = byte ^ 0x80);
-                self.scales[..row.len() / GROUP].fill(1);
-                self.offsets[..row.len() / GROUP].fill(0x80);
+                self.small_blocks::<32>(row, |_| [[1, 0]; 2], |block, i| word(block, 8 * i) ^ (0x80 * EACH_BYTE));
+                self.set_scales(7, |[scale, _]| scale.into());
             }
             WeightType::Q2_K => self.two_bit_blocks(row),
             WeightType::Q3_K => self.three_bit_blocks(row),
@@ -214,7 +213,7 @@ impl Unpacked {
                 scales[group] = scale * (i64::from(multipliers[group]) - 32);
                 offsets[group] = scales[group] << 2;
             }
-            bit_pairs(&block[32..96], codes, |run, i| (block[i] >> run & 1) << 2);
+            bit_pairs(&block[32..96], codes, |run, i| (word(block, 8 * i) >> run & EACH_BYTE) << 2);
         }
     }
 
@@ -281,13 +280,12 @@ fn word(bytes: &[u8], at: usize) -> u64 {
 }
 
 /// Spreads 64 bytes over eight runs of 32 codes: each half holds four runs, two bits to a run. `high` gives the other
-/// bits of a run's code.
+/// bits of a quarter of a run.
 #[inline(always)]
-fn bit_pairs(bytes: &[u8], codes: &mut [u8; 256], high: impl Fn(usize, usize) -> u8) {
-    for run in 0..8 {
-        for i in 0..32 {
-            codes[32 * run + i] = bytes[run / 4 * 32 + i] >> (run % 4 * 2) & 3 | high(run, i);
-        }
+fn bit_pairs(bytes: &[u8], codes: &mut [u8; 256], high: impl Fn(usize, usize) -> u64) {
+    for (run, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+        let eight = |i: usize| word(bytes, run / 4 * 32 + 8 * i) >> (run % 4 * 2) & (3 * EACH_BYTE) | high(run, i);
+        *codes = zerocopy::transmute!([eight(0), eight(1), eight(2), eight(3)]);
     }
 }
 

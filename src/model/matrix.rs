@@ -1,10 +1,11 @@
 //! The passes over one matrix of weights: exact products, row norms, and the fold for a key.
 
 use super::blocks::minifloat_exponent;
-use super::quant::{Fold, Unpacked, WeightType, decode_for_fold, decode_row, float_at, float_on_grid, half_on_grid};
+use super::quant::{Fold, Unpacked, WeightType, decode_for_fold, decode_row};
 use crate::math::codes::{GROUP, STRIDE, group_dots};
 use crate::math::field::{self, RowSum};
 use crate::math::grid::{GridInput, WEIGHT_EXPONENT};
+use crate::math::reals::float_dot;
 use crate::math::{float, vectorised};
 use rayon::prelude::*;
 
@@ -71,27 +72,25 @@ impl<'a> WeightMatrix<'a> {
 
     /// The weights of a row as they are, on the grid or not.
     pub fn values(&self, index: usize) -> Vec<f64> {
-        let (row, kind, mut scratch) = (self.row(index), self.kind, Unpacked::new(self.columns));
-        match kind {
-            WeightType::F32 => row.as_chunks::<4>().0.iter().map(|&bytes| float_at(kind, bytes)).collect(),
-            WeightType::F16 | WeightType::BF16 => {
-                row.as_chunks::<2>().0.iter().map(|&bytes| float_at(kind, bytes)).collect()
+        let (row, kind, mut values) = (self.row(index), self.kind, vec![0.0; self.columns]);
+        if let Some(format) = kind.float_format() {
+            format.for_each(row, values.iter_mut(), |weight, value| *value = weight);
+        } else if kind == WeightType::MXFP4 {
+            let mut unpacked = Unpacked::new(self.columns);
+            unpacked.unpack(kind, row);
+            for ((values, codes), block) in
+                values.chunks_mut(32).zip(unpacked.codes.chunks(32)).zip(row.chunks(kind.block().1))
+            {
+                let scale = float::power_of_two(minifloat_exponent(block));
+                values.iter_mut().zip(codes).for_each(|(value, &code)| *value = (f64::from(code) - 128.0) * scale);
             }
-            WeightType::MXFP4 => {
-                scratch.unpack(kind, row);
-                let blocks = row.chunks(kind.block().1).zip(scratch.codes.chunks(kind.block().0));
-                let values = blocks.flat_map(|(block, codes)| {
-                    let scale = float::power_of_two(minifloat_exponent(block));
-                    codes.iter().map(move |&code| (f64::from(code) - 128.0) * scale)
-                });
-                values.collect()
-            }
-            _ => {
-                let mut weights = vec![0; self.columns];
-                decode_row(kind, row, &mut scratch, &mut weights);
-                weights.into_iter().map(|weight| weight as f64 * float::power_of_two(-WEIGHT_EXPONENT)).collect()
-            }
+        } else {
+            Self { bytes: row, ..*self }.for_each_row(|_, weights| {
+                let unit = float::power_of_two(-WEIGHT_EXPONENT);
+                values.iter_mut().zip(weights).for_each(|(value, &weight)| *value = weight as f64 * unit);
+            });
         }
+        values
     }
 
     /// A bound on the distance from each row to its place on the grid.
@@ -111,8 +110,12 @@ impl<'a> WeightMatrix<'a> {
     /// The exact product with an input that has codes if, and only if, the weights have.
     pub fn multiply(self, input: &GridInput, products: &mut [i64]) {
         let tasks = self.tasks(TASK_BYTES.div_ceil(self.row_bytes()), products);
-        if self.kind.is_float() {
-            tasks.for_each(|(part, products)| multiply_floats(&part, &input.values, products));
+        if let Some(format) = self.kind.float_format() {
+            tasks.for_each(|(part, products)| {
+                for (index, product) in products.iter_mut().enumerate() {
+                    *product = float_dot(format, part.row(index), &input.values);
+                }
+            });
         } else {
             let groups = Groups::new(input);
             tasks.for_each(|(part, products)| multiply_codes(&part, &groups, products));
@@ -170,26 +173,8 @@ vectorised! {
     }
 }
 
-// Terms may wrap in both kernels: the grid keeps the whole sum in range, and that is all that counts modulo 2^64.
-
 vectorised! {
-    fn multiply_floats(matrix: &WeightMatrix, input: &[i64], products: &mut [i64]) {
-        #[inline(always)]
-        fn rows<const SIZE: usize>(bytes: &[u8], input: &[i64], products: &mut [i64], decode: impl Fn([u8; SIZE]) -> i64) {
-            for (product, row) in products.iter_mut().zip(bytes.as_chunks().0.chunks_exact(input.len())) {
-                let terms = row.iter().zip(input).map(|(&weight, &x)| decode(weight).wrapping_mul(x));
-                *product = terms.fold(0, i64::wrapping_add);
-            }
-        }
-        match matrix.kind {
-            WeightType::F16 => rows(matrix.bytes, input, products, half_on_grid),
-            WeightType::BF16 => rows::<2>(matrix.bytes, input, products, |bytes| float_on_grid(float_at(WeightType::BF16, bytes))),
-            _ => rows::<4>(matrix.bytes, input, products, |bytes| float_on_grid(float_at(WeightType::F32, bytes))),
-        }
-    }
-}
-
-vectorised! {
+    /// Terms may wrap: the grid keeps the whole sum in range, and that is all that counts modulo 2^64.
     fn multiply_codes(matrix: &WeightMatrix, input: &Groups, products: &mut [i64]) {
         let mut row = Unpacked::new(matrix.columns);
         let mut dots = vec![0; row.scales.len()];

@@ -2,8 +2,8 @@
 
 pub use super::blocks::Unpacked;
 use crate::math::codes::GROUP;
-use crate::math::grid::WEIGHT_EXPONENT;
-use crate::math::{float, vectorised};
+use crate::math::reals::{FloatFormat, on_grid};
+use crate::math::vectorised;
 use borsh::{BorshDeserialize, BorshSerialize};
 
 /// How a matrix is stored. The discriminants are ggml's.
@@ -66,9 +66,14 @@ impl WeightType {
         }
     }
 
-    /// Whether it has no codes.
-    pub const fn is_float(self) -> bool {
-        self.block().0 == 1
+    /// Its format, if it has no codes.
+    pub const fn float_format(self) -> Option<FloatFormat> {
+        match self {
+            Self::F32 => Some(FloatFormat::F32),
+            Self::F16 => Some(FloatFormat::F16),
+            Self::BF16 => Some(FloatFormat::BF16),
+            _ => None,
+        }
     }
 
     /// Whether every weight that it can hold lies on the grid.
@@ -91,46 +96,14 @@ pub fn half_on_grid(bytes: [u8; 2]) -> i64 {
     if bits & 0x8000 == 0 { magnitude } else { -magnitude }
 }
 
-/// The value of a weight of a float type.
-#[inline(always)]
-pub fn float_at<const SIZE: usize>(kind: WeightType, bytes: [u8; SIZE]) -> f64 {
-    match (kind, &bytes[..]) {
-        (WeightType::F16, &[low, high]) => float::widen_f16(u16::from_le_bytes([low, high])),
-        (WeightType::BF16, &[low, high]) => float::widen_bf16(u16::from_le_bytes([low, high])),
-        _ => f32::from_le_bytes(bytes.as_chunks().0[0]).into(),
-    }
-}
-
-/// The nearest point of the grid to a weight within ±2^27.
-#[inline(always)]
-pub fn float_on_grid(weight: f64) -> i64 {
-    float::round_to_int(weight * float::power_of_two(WEIGHT_EXPONENT))
-}
-
-/// As [`float_on_grid`]. What is too large, or NaN, comes out at 2^40.
-#[inline(always)]
-fn any_float_on_grid(weight: f64) -> i64 {
-    float_on_grid(if weight.abs() < 65536.0 { weight } else { 65536.0 })
-}
-
 vectorised! {
     /// Decodes a row of any type into `weights`, in units of 2^-24.
     pub fn decode_row(kind: WeightType, row: &[u8], scratch: &mut Unpacked, weights: &mut [i64]) {
-        #[inline(always)]
-        fn each<const SIZE: usize>(row: &[u8], weights: &mut [i64], decode: impl Fn([u8; SIZE]) -> i64) {
-            for (weight, &bytes) in weights.iter_mut().zip(row.as_chunks().0) {
-                *weight = decode(bytes);
-            }
+        if let Some(format) = kind.float_format() {
+            return format.for_each(row, weights.iter_mut(), #[inline(always)] |value, weight| *weight = on_grid(value));
         }
-        match kind {
-            WeightType::F16 => each(row, weights, half_on_grid),
-            WeightType::BF16 => each::<2>(row, weights, |bytes| any_float_on_grid(float_at(WeightType::BF16, bytes))),
-            WeightType::F32 => each::<4>(row, weights, |bytes| any_float_on_grid(float_at(WeightType::F32, bytes))),
-            _ => {
-                scratch.unpack(kind, row);
-                scratch.decode(weights);
-            }
-        }
+        scratch.unpack(kind, row);
+        scratch.decode(weights);
     }
 }
 

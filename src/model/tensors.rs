@@ -71,7 +71,7 @@ impl<'a> Tensors<'a> {
     /// llama.cpp's kernels take vectors only as F32.
     pub fn vector(&mut self, name: &str, length: usize) -> Result<Vec<f32>> {
         let (kind, bytes) = self.take(name, &[length])?;
-        if kind != WeightType::F32 && !(kind.is_float() && self.gguf.is_checkpoint()) {
+        if kind != WeightType::F32 && !(kind.float_format().is_some() && self.gguf.is_checkpoint()) {
             refuse!("a vector of type {kind:?} (tensor `{name}`)");
         }
         Ok(WeightMatrix { kind, columns: length, bytes }.values(0).into_iter().map(|value| value as f32).collect())

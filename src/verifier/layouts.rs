@@ -7,9 +7,11 @@ use std::sync::OnceLock;
 
 const TYPES: usize = CacheType::ALL.len();
 
-/// By profile, type of K, type of V, and RoPE factors.
+/// By type of K, type of V, and RoPE factors.
+type OfProfile = [[[OnceLock<Layout>; 2]; TYPES]; TYPES];
+
 #[derive(Default)]
-pub struct Layouts(Box<[[[[OnceLock<Layout>; 2]; TYPES]; TYPES]; Profile::ALL.len()]>);
+pub struct Layouts(Box<[OfProfile; Profile::ALL.len()]>);
 
 impl Layouts {
     /// A profile or a cache that is unknown, or does not suit the model, counts as the strictest.

@@ -285,8 +285,10 @@ private:
 };
 
 // Generates one choice, and returns its part of the response.
-std::string generate(const cl_provider * provider, const checkpoint & model, cl_request * request, const cl_request_info & info) {
-    uint32_t reused = 0;
+std::string generate(const cl_provider * provider, const checkpoint & model, cl_request * request) {
+    cl_request_info info   = {};
+    uint32_t        reused = 0;
+    check(cl_request_describe(request, &info));
     check(cl_request_start(request, 0, 0, 0, &reused));
 
     transformer           sequence(model);
@@ -337,8 +339,10 @@ void answer(const cl_provider * provider, const checkpoint & model, uint32_t rou
     static std::mutex      the_sequence;
     const std::scoped_lock lock(the_sequence);
     std::string            response;
-    for (const owned & choice : choices) {
-        response += generate(provider, model, choice.get(), info);
+    for (owned & waiting : choices) {
+        // Freeing a choice frees its sequence for the next.
+        const owned choice = std::move(waiting);
+        response += generate(provider, model, choice.get());
     }
     out.set_content(response, info.stream ? "text/event-stream" : "application/json");
 }

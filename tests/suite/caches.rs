@@ -76,6 +76,19 @@ fn cheats_are_caught_under_each_type() {
     }
 }
 
+/// Near-ties in a rounded Q widen the attention bound. F16 is here for comparison.
+#[test]
+fn dropped_context_is_noticed() {
+    let model = weights(&smollm2("q8_0"));
+    for name in sized(&["q8_0"][..], &["f16", "bf16", "q8_0"]) {
+        let options = [&options(name.parse().unwrap())[..], &["--commitllm-ring", "1024"]].concat();
+        let mut forger = Forger::cheating(&smollm2("q8_0"), &options);
+        forger.verifier.policy.allowed_kv_type = CacheType::Q8_0;
+        figure(json!({"kv_type": name}));
+        assert!(dropped_context(&forger, &model, sized(300, 2000))[0] > 0.9);
+    }
+}
+
 #[test]
 fn a_row_of_nibbles_has_one_valid_rounding() {
     let mut replayed = Bounded::zeros(32);

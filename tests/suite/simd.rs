@@ -5,7 +5,7 @@ use commitllm::math::field::{self, P};
 use commitllm::math::grid::{GridInput, Operand};
 use commitllm::math::{Isa, float};
 use commitllm::model::Model;
-use commitllm::replay::{Format, Layout, Profile, Rounding};
+use commitllm::replay::{CacheType, Format, Layout, Profile, Rounding};
 use commitllm::spec::{Language, Request, Route, Sampler};
 use commitllm::verifier::{Key, Outcome, Verifier};
 use commitllm::wire::Level;
@@ -47,8 +47,33 @@ fn keys_and_whole_audits() {
 }
 
 #[test]
+fn keys_and_whole_audits_of_other_architectures() {
+    for (name, options) in
+        [("gemma2-f32", &[][..]), ("qwen3moe-q4_k_m", &["--cache-type-k", "q8_0", "--cache-type-v", "q4_0"])]
+    {
+        let key = same_on_each(|| Key::from_seed(&weights(&seeded(name)), [7; 32], &quiet).encode());
+        let (mut verifier, server) =
+            (Verifier::from_key(Key::decode(&key).unwrap()).unwrap(), Server::traced(&seeded(name), options));
+        verifier.policy.allowed_kv_type = CacheType::Q4_0;
+        let exchange = server.ask(&verifier, &seeded_prompt(30));
+        let (challenge, opening) = server.open(&verifier, &exchange, Level::EVERYTHING);
+        same_on_each(|| {
+            let verdict = verifier.verify(&exchange, &challenge, &opening[..], &quiet).unwrap();
+            assert_eq!(verdict.verdict, Outcome::Verified);
+            serde_json::to_string(&verdict).unwrap()
+        });
+    }
+}
+
+#[test]
 fn exact_products_at_the_ends_of_their_range() {
-    let (model, mut random) = (Model::open(&synthetic("mixed"), &quiet).unwrap(), Random(6));
+    for path in gguf_types().map(seeded_in).chain([synthetic("mixed")]) {
+        exact_products_of(&Model::open(&path, &quiet).unwrap());
+    }
+}
+
+fn exact_products_of(model: &Model) {
+    let mut random = Random(6);
     for stack in Layout::new(model.description(), Profile::GgmlCpu).stacks.iter().filter(|stack| stack.layer % 3 == 0) {
         let weights = model.weights(stack.matrices[0]);
         // An input that lines up with the first row gives the largest product.
@@ -61,7 +86,7 @@ fn exact_products_at_the_ends_of_their_range() {
             .collect();
         let (input, products) = same_on_each(|| {
             let operand = match stack.format.roundings[0] {
-                Rounding::Float => {
+                Rounding::Float | Rounding::Brain => {
                     Operand::Float(codes.iter().zip(&scales).map(|(&code, scale)| f64::from(code) * scale).collect())
                 }
                 _ => Operand::Blocks {
@@ -157,9 +182,15 @@ fn pinned_functions_are_accurate() {
     for x in (-70_000..70_000).map(|step| f64::from(step) / 100.0) {
         assert!((float::exp(x) / x.exp() - 1.0).abs() < 1e-11, "{x}");
     }
+    for x in (-20_000..20_000).map(|step| (f64::from(step) + 0.5) / 1000.0).chain([1e-300, 1e300]) {
+        assert!((float::tanh(x) / x.tanh() - 1.0).abs() < 1e-10, "{x}");
+    }
     assert!(float::exp(f64::NEG_INFINITY) == 0.0 && float::exp(f64::NAN).is_nan());
     for bits in 0..0x7c00 {
         let (value, next) = (float::widen_f16(bits), float::widen_f16(bits + 1));
+        let (middle, even) = ((value + next) / 2.0, if bits % 2 == 0 { value } else { next });
+        let rounded = [middle.next_down(), middle, middle.next_up()].map(float::round_to_f16);
+        assert!(next.is_nan() || rounded == [value, even, next], "{bits}");
         assert_eq!(value * f64::from(1 << 24), commitllm::model::quant::half_on_grid(bits.to_le_bytes()) as f64);
         assert!(
             float::widen_f16(bits | 0x8000) == -value

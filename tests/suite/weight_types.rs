@@ -40,7 +40,7 @@ fn decoders_are_ggmls_own() {
                     let moved = (ours * f64::from(1 << 24) - on_grid as f64).abs();
                     let allowed = if kind.is_on_grid() {
                         0.0
-                    } else if kind.is_float() {
+                    } else if kind.float_format().is_some() {
                         0.5
                     } else {
                         6.0
