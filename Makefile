@@ -88,7 +88,7 @@ test-packages: test-setup
 
 soak: test-setup $(SOAK_MODELS)
 	rm -f build/figures.jsonl
-	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture crowd:: cheats:: splices:: soak:: keys:: detection:: tolerance:: cuda::trained
+	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture crowd:: cheats:: splices:: soak:: keys:: caches::dropped detection:: tolerance:: cuda::trained
 	EVERY_BYTE=1 cargo test --release --locked --test every_byte
 	$(VENV)/bin/python scripts/plot.py build/figures.jsonl docs/bounds.svg
 
