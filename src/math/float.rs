@@ -118,8 +118,11 @@ pub fn sum_of<A: Copy, B: Copy>(a: &[A], b: &[B], term: impl Fn(A, B) -> f64) ->
 
 #[inline(always)]
 fn fold_lanes(lanes: [f64; 16]) -> f64 {
+    // A store that straddles cache lines would stall the loads below.
+    #[repr(align(64))]
+    struct Aligned([f64; 16]);
     // Without the barrier LLVM lets the shape of this fold narrow the vectors of the loop before it.
-    let lanes = std::hint::black_box(lanes);
+    let Aligned(lanes) = std::hint::black_box(Aligned(lanes));
     let eight: [f64; 8] = std::array::from_fn(|i| lanes[i] + lanes[i + 8]);
     let four: [f64; 4] = std::array::from_fn(|i| eight[i] + eight[i + 4]);
     (four[0] + four[2]) + (four[1] + four[3])

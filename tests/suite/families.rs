@@ -140,6 +140,23 @@ fn gemma3() {
     verifies_and_catches("gemma3-listed", &["--swa-full"], &cheats);
 }
 
+/// The engine drops rows that have left the window, so not every prefix that has a trace can be taken up again.
+#[test]
+fn a_prefix_that_has_left_the_window_is_computed_again() {
+    let model = seeded("gemma2-q4_k_m");
+    let (verifier, server) = (verifier(&model), Server::traced(&model, &["--parallel", "1", "--ubatch-size", "32"]));
+    let reused = |length: usize, start: u32| {
+        let exchange = server.ask(&verifier, &seeded_prompt(length));
+        server.assert_verifies(&verifier, &exchange, Level::Deep { start, end: start + 40 });
+        body_of(&exchange)["timings"]["cache_n"].as_u64().unwrap()
+    };
+    assert_eq!((reused(60, 30), reused(100, 50)), (0, 60));
+    // This request has no nonce, and so extends the cache but not the trace.
+    assert_eq!(server.post_json("/v1/completions", &seeded_prompt(700)).0, 200);
+    assert!(reused(710, 90) <= 100);
+    assert!(reused(200, 180) < 200);
+}
+
 #[test]
 fn phi3_with_short_and_long_factors() {
     let cheats = [
