@@ -131,7 +131,11 @@ fn another_computation_on_the_right_weights() {
         ("the output token's embedding", json!([{"next_token": true}]), Code::CellRounding, 0),
     ];
     for (cheat, cheats, code, layer) in &everywhere {
-        assert_caught(&audit(&forger, &question(), cheats, Level::Full), *code, Some(*layer), cheat);
+        // At position 1 the adapter changes no code before layer 11, so the positions must not be left to chance.
+        let exchange = forger.server.ask_cheating(&forger.verifier, &question(), cheats);
+        let verdict =
+            forger.server.audit_with(&forger.verifier, &exchange, &seeded_challenge(&exchange, Level::Full, 0));
+        assert_caught(&verdict, *code, Some(*layer), cheat);
     }
     for (cheat, cheats, code, layer) in everywhere.iter().chain(&in_the_prompt) {
         let verdict = audit(&forger, &question(), cheats, Level::EVERYTHING);

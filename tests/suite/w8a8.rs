@@ -71,8 +71,9 @@ fn a_checkpoint_in_llama_3s_form_verifies() {
         let verdict = server.assert_verifies(&verifier, &server.ask(&verifier, &body), Level::EVERYTHING);
         println!("{}", shares(&verdict));
     }
+    // Token 1 ends a reply by `config.json`, and 0 and 4 by their names.
     let vocabulary = &verifier.description().vocabulary;
-    assert_eq!((Tokenizer::new(vocabulary).encode_prompt("a")[0], &vocabulary.ending[..]), (0, &[0, 1, 2][..]));
+    assert_eq!((Tokenizer::new(vocabulary).encode_prompt("a")[0], &vocabulary.ending[..]), (0, &[0, 1, 2, 4][..]));
 }
 
 #[test]
