@@ -45,9 +45,10 @@ impl Trust {
     pub fn verifier(&self) -> Result<Verifier> {
         match (&self.key, &self.model) {
             (Some(path), _) => self.demands.verifier(path),
-            (None, model) => {
-                self.demands.on(Verifier::from_model(files::model(model.as_deref().context("name a --key or a --model")?, Model::open)?))
-            }
+            (None, model) => self.demands.on(Verifier::from_model(files::model(
+                model.as_deref().context("name a --key or a --model")?,
+                Model::open,
+            )?)),
         }
     }
 }

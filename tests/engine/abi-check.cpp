@@ -185,7 +185,13 @@ int main(int argc, char ** argv) {
     cl_verifier * with_weights = nullptr;
     OK(cl_keygen(argv[1], &key));
     OK(cl_verifier_from_key(key.data, key.size, nullptr, &with_key));
-    OK(cl_verifier_from_model(argv[1], nullptr, &with_weights));
+    // A policy of the first release ends before its last field, which must then go unread.
+    cl_policy policy     = {};
+    policy.size          = sizeof(policy);
+    policy.allow_kv_type = "q3";
+    CHECK(fails(cl_verifier_from_key(key.data, key.size, &policy, &with_weights), CL_ERROR_UNSUPPORTED, "a KV cache of type \"q3\""));
+    policy.size = offsetof(cl_policy, allow_kv_type);
+    OK(cl_verifier_from_model(argv[1], &policy, &with_weights));
     cl_bytes_free(&key);
     pass_bad_arguments(provider, with_key);
 

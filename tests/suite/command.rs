@@ -86,12 +86,18 @@ fn each_of_many_keys_audits_and_chat_asks_again_for_an_opening() {
 
     let server = Server::traced(&model, &[]);
     let (link, url, requests) = (Meddler::new(&server.url), server.url.clone(), std::sync::atomic::AtomicUsize::new(0));
-    link.set(move |asked| match (requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed) % 3, asked.pass_to(&url)) {
-        (1, (status, opening)) => (status, opening[..1000].into()),
-        (_, whole) => whole,
+    link.set(move |asked| {
+        match (requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed) % 3, asked.pass_to(&url)) {
+            (1, (status, opening)) => (status, opening[..1000].into()),
+            (_, whole) => whole,
+        }
     });
     for key in ["keys/001.key", "keys/002.key"] {
-        shell.expect(&["chat", "--url", &link.url, "--key", key, "--max-tokens", "3", "--save", "bundle", "--force", "Hi"], 0, "VERIFIED");
+        shell.expect(
+            &["chat", "--url", &link.url, "--key", key, "--max-tokens", "3", "--save", "bundle", "--force", "Hi"],
+            0,
+            "VERIFIED",
+        );
         shell.expect(&["verify", "bundle", "--key", key], 0, "VERIFIED");
     }
     assert_eq!(link.asked("open").len(), 4);

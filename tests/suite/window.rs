@@ -165,11 +165,19 @@ fn a_directory_of_the_first_release_keeps_its_signing_key() {
 #[test]
 fn a_ring_in_version_1_opens() {
     let (state, model) = (scratch(), synthetic("blank-q8_0"));
-    output_of(Command::new("cp").args(["-r", "tests/samples/v1/ring/.", "tests/samples/v1/signing.key"]).arg(state.path()));
+    output_of(
+        Command::new("cp").args(["-r", "tests/samples/v1/ring/.", "tests/samples/v1/signing.key"]).arg(state.path()),
+    );
     let read = |name| std::fs::read(state.path().join(name)).unwrap();
-    let exchange = Exchange { route: Route::Completion, request: read("request"), response: read("response"), received_at: commitllm::now() };
+    let exchange = Exchange {
+        route: Route::Completion,
+        request: read("request"),
+        response: read("response"),
+        received_at: commitllm::now(),
+    };
     let options = ["--commitllm", state.path().to_str().unwrap(), "--commitllm-ring", "1"];
-    let (verifier, server) = (verifier(&model), Server::start(Command::new(built("bin/llama-server")), &model, &options, false).unwrap());
+    let (verifier, server) =
+        (verifier(&model), Server::start(Command::new(built("bin/llama-server")), &model, &options, false).unwrap());
     (600..610).for_each(|token| server.release(&server.ask(&verifier, &body(token, 9, 2))));
     server.assert_verifies(&verifier, &exchange, Level::EVERYTHING);
 }
