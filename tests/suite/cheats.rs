@@ -134,7 +134,7 @@ fn another_computation_on_the_right_weights() {
         // At position 1 the adapter changes no code before layer 11, so the positions must not be left to chance.
         let exchange = forger.server.ask_cheating(&forger.verifier, &question(), cheats);
         let verdict =
-            forger.server.audit_with(&forger.verifier, &exchange, &seeded_challenge(&exchange, Level::Full, 0));
+            forger.server.audit_with(&forger.verifier, &exchange, &seeded_challenge(&exchange, Level::Full, 1));
         assert_caught(&verdict, *code, Some(*layer), cheat);
     }
     for (cheat, cheats, code, layer) in everywhere.iter().chain(&in_the_prompt) {
