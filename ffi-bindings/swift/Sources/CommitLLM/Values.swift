@@ -47,6 +47,8 @@ public struct Policy: Sendable {
   public var chatTemplate: String?
   /// A numerics profile to accept beside "ggml-cpu".
   public var allowProfile: String?
+  /// The coarsest KV cache to accept beside "f16" and "f32".
+  public var allowKVType: String?
   /// The coarsest KV cache to accept beyond "f16": "bf16", "q8_0" or "q4_0".
   public var allowKVType: String?
   /// The least time, in seconds, for which a receipt must stay open.
