@@ -42,7 +42,7 @@ try_crate() {
 }
 
 try_verify-only() {
-    make -s -C "$root" install-verify-only PREFIX="$work/small"
+    CARGO_TERM_QUIET=true make -s -C "$root" install-verify-only PREFIX="$work/small"
     [[ $(nm -D small/lib/libcommitllm.so | grep -c cl_provider) == 0 ]]
     vectors small
     example c >audit.c && read -ra flags < <(PKG_CONFIG_PATH=small/lib/pkgconfig pkg-config --cflags --libs commitllm)
@@ -54,7 +54,8 @@ try_verify-only() {
 try_arm() {
     local rust=$cache/rust-aarch64 target=aarch64-unknown-linux-gnu tools=aarch64-linux-gnu
     [[ -x $rust/bin/cargo ]] || micromamba create -y -q -p "$rust" -c conda-forge --no-deps rust=1.94 rust-std-{x86_64,aarch64}-unknown-linux-gnu=1.94
-    PATH=$rust/bin:$PATH cargo build -q --release --locked --manifest-path "$root/Cargo.toml" -p commitllm-capi --target $target
+    CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=$tools-gcc PATH=$rust/bin:$PATH \
+        cargo build -q --release --locked --manifest-path "$root/Cargo.toml" -p commitllm-capi --target $target
     CC=$tools-gcc AR=$tools-ar OBJCOPY=$tools-objcopy "$root/packaging/install.sh" "$CARGO_TARGET_DIR/$target/release/libcommitllm.a" arm
     CC=$tools-gcc vectors arm qemu-aarch64
     example c >audit.c && $tools-gcc -static -I arm/include audit.c arm/lib/libcommitllm.a -lm -o audit 2>link.log

@@ -67,7 +67,7 @@ public struct Policy: Sendable {
         var policy = cl_policy(
           size: MemoryLayout<cl_policy>.stride, signer: count == 0 ? nil : signerBytes,
           chat_template: text(chatTemplate), allow_profile: text(allowProfile),
-          min_window_seconds: minWindow ?? 0, min_context: minContext ?? 0,
+          min_window_seconds: minWindow ?? 0, min_context: minContext ?? 0, allow_kv_type: text(allowKVType),
           allow_kv_type: text(allowKVType))
         return try body(&policy)
       }
