@@ -84,6 +84,7 @@ test-upstream: test-setup
 
 # Each of these builds the library or an engine again, which is too slow for every run.
 test-packages: test-setup
+	cargo test --release --locked --test suite bindings::c_passes_the_vectors
 	tests/packages/run.sh $(CACHE) $(STEPS)
 
 soak: test-setup $(SOAK_MODELS)

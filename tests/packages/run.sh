@@ -22,7 +22,7 @@ serve() {
 
 example() { sed -n "/^\`\`\`$1\$/,/^\`\`\`\$/{/^\`\`\`/!p}" "$root/docs/c-api.md"; }
 
-# vectors PREFIX RUNNER...: the frozen vectors give the verdicts of this machine's Rust, byte for byte.
+# vectors PREFIX RUNNER...: the frozen vectors, as the test of C leaves them, give the verdicts of this machine's Rust, byte for byte.
 vectors() {
     "${CC:-cc}" -static -I "$1/include" "$root/tests/packages/vectors.c" "$1/lib/libcommitllm.a" -lm -o vectors 2>link.log || cat link.log
     "${@:2}" ./vectors "$root"/build/vectors/* | grep -c verified

@@ -153,6 +153,14 @@ fn a_server_whose_model_is_overridden_refuses_each_receipt() {
 }
 
 #[test]
+fn a_template_that_no_client_could_pin_gives_way_to_the_models() {
+    let (verifier, server) =
+        (verifier(&smollm2("q8_0")), Server::traced(&smollm2("q8_0"), &["--no-jinja", "--chat-template", "llama3"]));
+    assert!(server.log().contains("get the model's own chat template"));
+    server.assert_verifies(&verifier, &server.ask(&verifier, &chat("Hi", json!({"max_tokens": 2}))), Level::Routine);
+}
+
+#[test]
 fn requests_that_share_batches_all_verify() {
     let (verifier, server) =
         (verifier(&smollm2("q4_k_m")), Server::traced(&smollm2("q4_k_m"), &["--ubatch-size", "50"]));

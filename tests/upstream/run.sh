@@ -7,7 +7,7 @@ work=$PWD/build/upstream
 
 # passes SERVER TEST...: the tests that pass, a line each.
 passes() (
-    rm -rf "$work/tools" && mkdir -p "$work/tools/server" && cp -r build/llama.cpp/tools/server/tests "$work/tools/server"
+    rm -rf "$work/tools" && mkdir -p "$work/tools/server" && cp -R build/llama.cpp/tools/server/tests "$work/tools/server"
     cd "$work/tools/server/tests" && mkdir -p tmp state
     export LLAMA_SERVER_BIN_PATH=$COMMITLLM_BUILD/$1/llama-server LLAMA_CACHE=$PWD/tmp COMMITLLM_STATE=$PWD/state
     unshare --map-root-user --net sh -c 'ip link set lo up && exec "$@"' - \
