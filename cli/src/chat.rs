@@ -134,7 +134,7 @@ pub fn run(options: &Options, json: bool) -> Result<(Verdict, bool)> {
     let authorization = options.api_key.as_ref().map(|key| format!("Bearer {}", key.trim()).parse());
     let authorization = authorization.transpose().context("the API key has characters that no header can hold")?;
     let headers = authorization.into_iter().map(|value| (AUTHORIZATION, value)).collect();
-    let server = Server { http: Http::new()?, endpoint: Endpoint::parse(&options.url)?, headers };
+    let server = Server { http: Http::new()?, endpoint: crate::http::endpoint(&options.url)?, headers };
     let draft = options.save.as_deref().map(|path| Draft::new(path, Kind::Bundle, options.force)).transpose()?;
     let verifier = options.trust.verifier()?;
 

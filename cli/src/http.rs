@@ -1,7 +1,7 @@
 //! Talks to a provider.
 
-use anyhow::{Context, Result};
-use commitllm::client::Attempt;
+use anyhow::{Context, Result, ensure};
+use commitllm::client::{Attempt, Endpoint};
 use futures_util::TryStreamExt;
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use reqwest::{Client, RequestBuilder};
@@ -35,6 +35,12 @@ impl std::error::Error for Refusal {}
 /// An error with its causes, and without the URL, whose query may hold a secret.
 pub fn describe(error: reqwest::Error) -> String {
     format!("{:#}", anyhow::Error::from(error.without_url()))
+}
+
+/// A provider's URL. What would not be sent is refused, and not dropped.
+pub fn endpoint(url: &str) -> Result<Endpoint> {
+    ensure!(!url.contains(['?', '@']), "the URL must be without a query or a login; API keys go in a header");
+    Ok(Endpoint::parse(url)?)
 }
 
 impl Http {

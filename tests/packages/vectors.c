@@ -14,8 +14,9 @@ static cl_bytes load(const char * folder, const char * name) {
     snprintf(path, sizeof path, "%s/%s", folder, name);
     FILE * file = fopen(path, "rb");
     CHECK(file && fseek(file, 0, SEEK_END) == 0);
-    cl_bytes bytes = { NULL, (size_t) ftell(file) };
-    bytes.data     = calloc(bytes.size + 1, 1);
+    const long size = ftell(file);
+    CHECK(size >= 0);
+    const cl_bytes bytes = { calloc((size_t) size + 1, 1), (size_t) size };
     CHECK(fseek(file, 0, SEEK_SET) == 0 && fread(bytes.data, 1, bytes.size, file) == bytes.size && fclose(file) == 0);
     return bytes;
 }

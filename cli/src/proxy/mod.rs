@@ -128,7 +128,7 @@ pub fn run(options: &Options) -> Result<()> {
     );
     let Options { audit_rate, hold, .. } = *options;
     let (level, byte_budget) = (options.audit.into(), options.byte_budget.unwrap_or(u64::MAX));
-    let (upstream, directory) = (Endpoint::parse(&options.upstream)?, options.directory.path()?);
+    let (upstream, directory) = (crate::http::endpoint(&options.upstream)?, options.directory.path()?);
     let client = Client::new(Settings { directory, audit_rate, level, hold, byte_budget }, verifiers(options)?)?;
     let proxy = Proxy { client, upstream, http: Http::new()?, history: History::new(), audit_rate };
     if proxy.standing().is_some_and(|standing| standing.refusal.is_some()) {
