@@ -76,8 +76,6 @@ type Policy struct {
 	ChatTemplate string
 	// AllowProfile is a numerics profile to accept beside "ggml-cpu".
 	AllowProfile string
-	// AllowKVType is the coarsest KV cache to accept beside "f16" and "f32".
-	AllowKVType string
 	// AllowKVType is the coarsest KV cache to accept beyond "f16": "bf16", "q8_0" or "q4_0".
 	AllowKVType string
 	// MinWindow is the least time for which a receipt must stay open.
@@ -91,7 +89,6 @@ func (a *arguments) policy(p Policy) *C.cl_policy {
 		size:               C.sizeof_cl_policy,
 		chat_template:      a.optional(p.ChatTemplate),
 		allow_profile:      a.optional(p.AllowProfile),
-		allow_kv_type:      a.optional(p.AllowKVType),
 		allow_kv_type:      a.optional(p.AllowKVType),
 		min_window_seconds: C.uint32_t(p.MinWindow / time.Second),
 		min_context:        C.uint32_t(p.MinContext),

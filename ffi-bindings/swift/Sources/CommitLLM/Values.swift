@@ -47,8 +47,6 @@ public struct Policy: Sendable {
   public var chatTemplate: String?
   /// A numerics profile to accept beside "ggml-cpu".
   public var allowProfile: String?
-  /// The coarsest KV cache to accept beside "f16" and "f32".
-  public var allowKVType: String?
   /// The coarsest KV cache to accept beyond "f16": "bf16", "q8_0" or "q4_0".
   public var allowKVType: String?
   /// The least time, in seconds, for which a receipt must stay open.
@@ -67,7 +65,7 @@ public struct Policy: Sendable {
         var policy = cl_policy(
           size: MemoryLayout<cl_policy>.stride, signer: count == 0 ? nil : signerBytes,
           chat_template: text(chatTemplate), allow_profile: text(allowProfile),
-          min_window_seconds: minWindow ?? 0, min_context: minContext ?? 0, allow_kv_type: text(allowKVType),
+          min_window_seconds: minWindow ?? 0, min_context: minContext ?? 0,
           allow_kv_type: text(allowKVType))
         return try body(&policy)
       }
