@@ -5,7 +5,7 @@ mod support;
 
 use commitllm::spec::Route;
 use commitllm::verifier::{Key, Outcome, Verifier};
-use commitllm::wire::Level;
+use commitllm::wire::{Challenge, Exchange, Level};
 use serde_json::json;
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
@@ -20,6 +20,20 @@ fn caller(mut command: Command, vector: &Path) -> impl FnMut() -> f64 {
     move || {
         writeln!(child.stdin.as_mut().unwrap()).unwrap();
         lines.next().unwrap().unwrap().strip_prefix("verified ").unwrap().parse().unwrap()
+    }
+}
+
+/// The same in Rust. It is a process of its own too, since a heap that has been used takes fewer page faults.
+fn call(vector: &Path) {
+    let read = |name| std::fs::read(vector.join(name)).unwrap();
+    let received_at = String::from_utf8(read("received_at")).unwrap().parse().unwrap();
+    let verifier = Verifier::from_key(Key::decode(&read("key")).unwrap()).unwrap();
+    let exchange = Exchange { route: Route::Chat, request: read("request"), response: read("response"), received_at };
+    let (challenge, opening) = (Challenge::from_body(&read("challenge")).unwrap().0, read("opening"));
+    for _ in std::io::stdin().lines() {
+        let (time, verdict) = timed(|| verifier.verify(&exchange, &challenge, &opening[..], &quiet).unwrap());
+        assert_eq!(verdict.verdict, Outcome::Verified);
+        println!("verified {time}");
     }
 }
 
@@ -45,19 +59,12 @@ fn bindings(folder: &Path) {
         let exchange = server.ask(&verifier, &chat(&prose(words, 1), json!({"max_tokens": 32, "ignore_eos": true})));
         let (challenge, opening) = server.open(&verifier, &exchange, Level::Routine);
         let vector = write_vector(&folder.join("vector"), &key, &exchange, &challenge, &opening);
-        let mut rust = || {
-            timed(|| {
-                assert_eq!(
-                    verifier.verify(&exchange, &challenge, &opening[..], &quiet).unwrap().verdict,
-                    Outcome::Verified
-                )
-            })
-            .0
-        };
         let mut in_swift = swift(&["run", "-c", "release", "--skip-build", "app"]);
         in_swift.current_dir(folder);
-        let mut callers: [&mut dyn FnMut() -> f64; 3] =
-            [&mut rust, &mut caller(Command::new(folder.join("caller")), &vector), &mut caller(in_swift, &vector)];
+        let mut in_rust = Command::new(std::env::current_exe().unwrap());
+        in_rust.arg("caller");
+        let mut callers =
+            [in_rust, Command::new(folder.join("caller")), in_swift].map(|command| caller(command, &vector));
         // Each is timed on its third call in a row, with its own data in the caches.
         let times = Vec::from_iter((0..100).map(|_| callers.each_mut().map(|caller| [(); 3].map(|()| caller())[2])));
         let base = 1e3 * median(times.iter().map(|round| round[0]));
@@ -76,7 +83,7 @@ fn proxy(folder: &Path) {
         (Server::traced(&model, &["--threads", "1", "--commitllm-ring", "1024"]), verifier(&model));
     write_key(&model, &folder.join("key"));
     let (proxy, connections) = (Proxy::start(folder, &server.url, &["--key", "key", "--audit-rate", "0"]), agent());
-    for (words, stream) in [(660, false), (660, true), (5000, false)] {
+    for (words, stream) in [(755, false), (755, true), (5000, false)] {
         let body = chat(&prose(words, 2), json!({"max_tokens": 8, "ignore_eos": true, "seed": 1, "stream": stream}));
         let post = |url: &str, body: &[u8]| {
             let time = timed(|| {
@@ -108,6 +115,11 @@ fn proxy(folder: &Path) {
 }
 
 fn main() {
+    if let [_, mode, vector] = &Vec::from_iter(std::env::args())[..]
+        && mode == "caller"
+    {
+        return call(vector.as_ref());
+    }
     let folder = tempfile::tempdir().unwrap();
     build_callers(folder.path());
     bindings(folder.path());

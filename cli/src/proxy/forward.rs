@@ -14,6 +14,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
 
+/// Bytes in a request.
+const SHORT: usize = 1 << 14;
+
 /// These describe the application's own connection and body.
 const OWN_HEADERS: [&str; 13] = [
     "host",
@@ -111,9 +114,9 @@ impl Forwarding {
         }
     }
 
-    /// Checks a response and audits it if it is drawn. This blocks.
-    fn settle(self, mut call: Call, failure: Option<String>) {
-        let (start, mut action) = (Instant::now(), call.end(failure.as_deref()));
+    /// Audits a response if it has been drawn, which blocks, and delivers it.
+    fn settle(self, mut call: Call, mut action: Action) {
+        let start = Instant::now();
         while let Action::Audit(url, attempt) = &action {
             action = call.opening(self.proxy.http.attempt(url, &self.headers, attempt));
         }
@@ -137,7 +140,12 @@ impl Forwarding {
             streaming => streaming.send(body),
         }
         if let Some((url, body)) = release {
-            tokio::spawn(self.proxy.http.post(&url, &self.headers, body).timeout(Duration::from_secs(10)).send());
+            let request = self.proxy.http.post(&url, &self.headers, body).timeout(Duration::from_secs(10));
+            // The application's response goes out first.
+            tokio::spawn(async {
+                tokio::task::yield_now().await;
+                request.send().await
+            });
         }
     }
 
@@ -150,7 +158,15 @@ impl Forwarding {
     async fn run(mut self, method: Method, body: Bytes) {
         match self.proxy.client.call(method.as_str(), &self.url, &body) {
             (Action::Send(request), Some(mut call)) => match self.exchange(&mut call, request).await {
-                Some(ended) => drop(spawn_blocking(move || self.settle(call, ended.err().map(describe)))),
+                // Checking a short exchange takes little more than waking another thread would.
+                Some(Ok(())) if body.len() < SHORT => match call.end(None) {
+                    Action::Deliver(delivery) => self.deliver(*delivery, Duration::ZERO),
+                    audit => drop(spawn_blocking(move || self.settle(call, audit))),
+                },
+                Some(ended) => drop(spawn_blocking(move || {
+                    let action = call.end(ended.err().map(describe).as_deref());
+                    self.settle(call, action);
+                })),
                 None => self.proxy.history.add_cancelled(),
             },
             (Action::Deliver(delivery), _) => self.deliver(*delivery, Duration::ZERO),
