@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds CCommitLLM.xcframework, verify-only, beside Package.swift, which then uses it.
-# It needs Xcode and rustup. It has not been run: no Mac was at hand.
+# It needs Xcode and rustup. It is untested.
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd) work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
