@@ -227,7 +227,11 @@ impl Call {
                 Ok(Action::Audit(self.endpoint.audit_url(), attempt))
             }
             (Ok(_), None) => self.conclude(verdict),
-            (Err(Error::NotFound(_)), _) => self.conclude(Verdict { message: LATE.into(), ..verdict }),
+            (Err(Error::NotFound(_)), _) if self.watch.was_held_up(self.began) => {
+                self.conclude(Verdict { message: LATE.into(), ..verdict })
+            }
+            // A provider could otherwise escape its audit with a response that takes the rest of the window to check.
+            (Err(error @ Error::NotFound(_)), _) => self.conclude(verdict.overrule(Code::Clock, error)),
             (Err(error), _) => self.conclude(verdict.overrule(Code::Feature, error)),
         }
     }
