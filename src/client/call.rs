@@ -51,8 +51,7 @@ impl Client {
     /// Begins a call with an application's request. Only [`Action::Send`] comes with a call to go on with.
     pub fn call(self: &Arc<Self>, method: &str, url: &str, body: &[u8]) -> (Action, Option<Call>) {
         let early = |provider: &str, error: Error| {
-            let result = if matches!(error, Error::Unsupported(_)) { Tally::Unsupported } else { Tally::Failed };
-            let report = Report::new(provider, result, error.to_string());
+            let report = Report::new(provider, Tally::Failed, error.to_string());
             (Delivery::error(error.status(), false, report, &Value::Null).into(), None)
         };
         let endpoint = match Endpoint::parse(url) {
