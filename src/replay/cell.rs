@@ -17,7 +17,7 @@ pub struct Cell<'a> {
     pub producing: bool,
     /// The cell's [leaves](Layout::leaves_of), end to end.
     pub records: &'a [u8],
-    /// The opened heads of each of the segment's layers. The opener needs none.
+    /// The opened heads of each of the segment's layers. The opener needs none, or for a compact layout all.
     pub context: &'a [KvContext],
 }
 
@@ -83,7 +83,13 @@ impl<'a, W: Witness> Replay<'a, W> {
         }
 
         let stack = self.stacks(layer, Site::Out).next().expect("every layer has an output projection");
-        let attended = Input::whole(stack.format, self.record(stack.record.clone()), quantiser);
+        let record = self.record(stack.record.clone());
+        if stack.format.has_low_bits() {
+            let (context, heads) = opened.expect("a compact layout is replayed with every head");
+            let attended = Input::complete(stack.format, record, &heads.attend(&q, context));
+            return Ok(self.multiply(stack, attended.rounding, attended.operand)?.pop());
+        }
+        let attended = Input::whole(stack.format, record, quantiser);
         if let Some((context, heads)) = opened {
             let start = context.heads.start * (shape.heads / shape.kv_heads) * shape.head_size;
             let share = check_whole(&attended, start, &heads.attend(&q, context), quantiser);

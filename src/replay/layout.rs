@@ -99,6 +99,8 @@ pub struct Layout {
     pub profile: Profile,
     /// The engine's settings. No record's place depends on them.
     pub setup: Setup,
+    /// Whether it is [compacted](Self::compacted).
+    pub is_compact: bool,
     /// All stacks, in the order of the forward pass.
     pub stacks: Vec<Stack>,
     /// The residual after each segment.
@@ -112,10 +114,21 @@ pub struct Layout {
 impl Layout {
     /// Lays out a model's records under a profile, with an F16 cache.
     pub fn new(model: &Description, profile: Profile) -> Self {
+        Self::arrange(model, profile, false)
+    }
+
+    /// The same with only the low bits of the attention outputs' codes. A provider may keep that, but never commits to
+    /// it: a verifier has too few heads to find the rest.
+    pub fn compacted(&self, model: &Description) -> Self {
+        Self { setup: self.setup, ..Self::arrange(model, self.profile, true) }
+    }
+
+    fn arrange(model: &Description, profile: Profile, is_compact: bool) -> Self {
         let shape = model.shape;
         let mut layout = Self {
             shape,
             profile,
+            is_compact,
             stacks: Vec::new(),
             checkpoints: Vec::new(),
             leaves: Vec::new(),
@@ -155,8 +168,8 @@ impl Layout {
             let matrices: Vec<_> = rest.extract_if(.., |matrix| info(matrix).kind == kind).collect();
             let columns = self.shape.size_of(matrices[0].role).1;
             let recorded = columns * if site == Site::Down { self.runs_of(site) } else { 1 };
-            let format =
-                Format { roundings: self.profile.roundings(kind), columns: recorded, whole: site == Site::Out };
+            let whole = site == Site::Out && !self.is_compact;
+            let format = Format { roundings: self.profile.roundings(kind), columns: recorded, whole };
             let record = offset..offset + format.bytes();
             offset = record.end;
             self.stacks.push(Stack {

@@ -83,6 +83,11 @@ impl Format {
         self.roundings.len() > 1
     }
 
+    /// Whether its records have codes, and of those only the low bits.
+    pub fn has_low_bits(self) -> bool {
+        self.roundings[0].has_codes() && !self.whole
+    }
+
     /// Bytes in a row as a CPU engine hands it over, in ggml's layout of blocks.
     pub fn engine_bytes(self) -> usize {
         match self.roundings[0] {

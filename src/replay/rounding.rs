@@ -106,6 +106,17 @@ impl Input {
         let share = recover_codes(&blocks, replayed, quantiser, &mut codes);
         Self::of(blocks, codes, share)
     }
+
+    /// Finds the codes behind low bits, those under a scale that underflowed too, and checks nothing: an opener holds
+    /// them to their digest.
+    pub fn complete(format: Format, record: &[u8], replayed: &Bounded) -> Self {
+        let (blocks, mut codes) = (record::split(format, record), vec![0; format.columns]);
+        // Unless a block is all zeros, it has the odd code 127.
+        let is_used = |bits: &[u8]| f64::from(bits.iter().any(|&byte| byte != 0));
+        let scales = blocks.codes.chunks(blocks.codes.len() / blocks.scales.len()).map(is_used).collect();
+        recover_codes(&Blocks { scales, sums: Vec::new(), ..blocks }, replayed, 0.0, &mut codes);
+        Self::of(blocks, codes, f64::NAN)
+    }
 }
 
 vectorised! {
