@@ -263,6 +263,9 @@ typedef struct cl_provider_config {
   const char *ring_name;
   // The type of the KV cache: "f16", "f32", "bf16", "q8_0" or "q4_0", or K's and V's as in "q8_0/q4_0". Default: "f16".
   const char *kv_type;
+  // Not 0: keep only the low bits of the attention outputs' codes, where the profile, the cache and the context allow
+  // it. A token then takes about a fifth less, and an engine that computes something else gets no opening at all.
+  uint64_t compact;
 } cl_provider_config;
 
 // What the hooks want of one matmul.

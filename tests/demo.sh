@@ -12,9 +12,9 @@ stop() {
 }
 trap 'stop; rm -rf "$work"' EXIT
 
-# ask SERVER STATUS: starts the server, chats with it, and expects that exit status.
+# ask SERVER STATUS [OPTION]: starts the server, chats with it, and expects that exit status.
 ask() {
-    "$1" -m "$claimed" --commitllm "$work/state" --commitllm-ring 256 --host 127.0.0.1 --port 0 >"$work/log" 2>&1 &
+    "$1" -m "$claimed" --commitllm "$work/state" --commitllm-ring 256 --host 127.0.0.1 --port 0 "${@:3}" >"$work/log" 2>&1 &
     server=$!
     local url status=0
     until url=$(grep -o -m1 'listening on http://[0-9.:]*' "$work/log"); do
@@ -35,4 +35,4 @@ ask build/bin/llama-server 0
 
 printf '\n== A server that runs Q4_K_M while claiming Q8_0 ==\n\n'
 echo '[{"weights": "build/models/smollm2-135m-q4_k_m.gguf"}]' >"$work/cheats"
-CHEATS=$work/cheats ask build/test-bin/cheating-server 1
+CHEATS=$work/cheats ask build/test-bin/cheating-server 1 --commitllm-whole

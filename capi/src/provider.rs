@@ -5,6 +5,7 @@ use protocol::Error;
 use protocol::provider::{Config, Provider};
 use protocol::replay::Rounding;
 use std::ffi::c_char;
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -90,6 +91,9 @@ pub struct cl_provider_config {
     pub ring_name: *const c_char,
     /// The type of the KV cache: "f16", "f32", "bf16", "q8_0" or "q4_0", or K's and V's as in "q8_0/q4_0". Default: "f16".
     pub kv_type: *const c_char,
+    /// Not 0: keep only the low bits of the attention outputs' codes, where the profile, the cache and the context allow
+    /// it. A token then takes about a fifth less, and an engine that computes something else gets no opening at all.
+    pub compact: u64,
 }
 
 /// What the hooks want of one matmul.
@@ -119,13 +123,18 @@ pub unsafe extern "C" fn cl_provider_new(
     // SAFETY: the caller's contract.
     unsafe {
         ffi::guard_into(provider, || {
-            let given = ffi::sized(config, &[std::mem::offset_of!(cl_provider_config, ring_name)], "config")?;
+            let given = ffi::sized(
+                config,
+                &[offset_of!(cl_provider_config, ring_name), offset_of!(cl_provider_config, compact)],
+                "config",
+            )?;
             let defaults = Config::new(
                 ffi::path(given.model_path, "model_path")?.into(),
                 ffi::path(given.directory, "directory")?.into(),
             );
             let set = |value: u32| (value != 0).then_some(value);
             let config = Config {
+                compact: given.compact != 0,
                 model_name: ffi::optional_text(given.model_name, "model_name")?
                     .map_or(defaults.model_name, String::from),
                 chat_template: ffi::optional_text(given.chat_template, "chat_template")?.map(String::from),

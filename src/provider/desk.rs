@@ -4,6 +4,7 @@ use super::folder::Directory;
 use super::geometry::Geometry;
 use super::metrics::{Counter, Histogram, Report};
 use super::opening::Opening;
+use super::packing::Packing;
 use super::shelf::{Held, Shelf};
 use super::signing;
 use super::sync::{Mutex, lock};
@@ -185,15 +186,18 @@ impl Desk {
         let model = self.model_for(&held, specs.model.identity)?;
         let layout = Layout::new(model.description(), specs.model.profile.parse().map_err(|_| other_version())?);
         let cache = specs.model.kv_type.parse().map_err(|_| other_version())?;
-        let layout = Layout { setup: Setup { cache, ..layout.setup }, ..layout };
-        if Geometry::new(&layout) != held.manifest.contents.geometry {
+        let layout = Layout { setup: Setup::new(model.description(), cache, receipt.context)?, ..layout };
+        let geometry = held.manifest.contents.geometry;
+        let compact = Geometry::new(&layout) != geometry;
+        let packing = Packing::new(model.description(), layout, compact);
+        if Geometry::new(&packing.kept) != geometry {
             return Err(other_version());
         }
 
-        let plans =
-            Plan::for_choices(&challenge, &layout, receipt.choices.iter().map(|choice| receipt.extent(choice)))?;
+        let extents = receipt.choices.iter().map(|choice| receipt.extent(choice));
+        let plans = Plan::for_choices(&challenge, &packing.layout, extents)?;
         self.charge(signed, &challenge, plans.iter().map(Plan::cells).sum())?;
-        Opening::new(self.clone(), (model, layout, signer.clone()), held, &challenge, plans, start)
+        Opening::new(self.clone(), (model, packing, signer.clone()), held, &challenge, plans, start)
     }
 
     /// Accepts the body with which a client says that it will not audit a receipt.

@@ -86,7 +86,7 @@ impl Geometry {
 }
 
 /// The digests within a page.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct PageDigests {
     pub positions: Vec<Digest>,
     /// For each row, its leaves. The closing one is zero where the row has none.

@@ -12,6 +12,7 @@ mod manifest;
 mod metrics;
 mod opening;
 mod order;
+mod packing;
 mod page;
 mod ring;
 mod routes;
@@ -39,6 +40,7 @@ use crate::{Error, Result, wire};
 use committer::Committer;
 use geometry::Geometry;
 use metrics::{Counter, Histogram, Report};
+use packing::Packing;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -73,6 +75,9 @@ pub struct Config {
     pub context: u32,
     /// Threads that compute openings.
     pub threads: usize,
+    /// Keeps only the low bits of the attention outputs' codes, where the profile, the cache and the context allow it. A
+    /// token then takes about a fifth less, and an engine that computes something else gets no opening at all.
+    pub compact: bool,
 }
 
 impl Config {
@@ -91,6 +96,7 @@ impl Config {
             deep_positions: 1024,
             context: u32::MAX,
             threads: desk::default_threads(),
+            compact: false,
         }
     }
 }
@@ -100,7 +106,7 @@ pub struct Provider {
     config: Config,
     model: Arc<Model>,
     language: Language,
-    layout: Arc<Layout>,
+    packing: Arc<Packing>,
     geometry: Geometry,
     signing_key: ed25519_dalek::SigningKey,
     store: Store,
@@ -127,13 +133,15 @@ impl Provider {
         config.context = config.context.min(shape.context as u32);
 
         let setup = replay::Setup::new(&description, config.cache, config.context)?;
-        let layout = Arc::new(Layout { setup, ..Layout::new(&description, config.profile) });
+        let layout = Layout { setup, ..Layout::new(&description, config.profile) };
+        let compact = config.compact && Packing::can_be_compact(&layout, config.context);
+        let packing = Arc::new(Packing::new(&description, layout, compact));
         let mut language = Language::new(description);
         config.chat_template.iter().try_for_each(|source| language.pin_template(source))?;
         config.model_path = std::path::absolute(&config.model_path).map_err(Error::io(&config.model_path))?;
 
         let (folder, geometry) =
-            (Folder::create(&config.directory, config.ring_name.as_deref())?, Geometry::new(&layout));
+            (Folder::create(&config.directory, config.ring_name.as_deref())?, Geometry::new(&packing.kept));
         let store = Store::open(folder.clone(), config.ring_bytes, geometry.slot_bytes(), config.window.as_secs())?;
         let (model, signing_key) = (Arc::new(model), signing::load_or_create(&config.directory)?);
         let info = serde_json::json!({
@@ -159,7 +167,7 @@ impl Provider {
             store,
             config,
             model,
-            layout,
+            packing,
             geometry,
         }))
     }
@@ -218,7 +226,7 @@ impl Provider {
 
     /// What is recorded for each position.
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        &self.packing.layout
     }
 
     /// One line for an operator's log.
@@ -228,9 +236,9 @@ impl Provider {
             "model {}, profile {}, signer {}; the ring holds {tokens} tokens at {} bytes each, which sustains {} tokens/s \
              with a window of {window} s",
             hex::encode(self.language.description.identity),
-            self.layout.profile.name(),
+            self.config.profile.name(),
             hex::encode(self.signing_key.verifying_key()),
-            self.layout.position_bytes(),
+            self.packing.kept.position_bytes(),
             tokens as u64 / window,
         )
     }

@@ -2,12 +2,13 @@
 
 use super::Desk;
 use super::geometry::PageDigests;
-use super::manifest::{Block, Draws, Kept};
+use super::manifest::{Draws, Kept};
+use super::packing::Packing;
 use super::shelf::{Held, damaged};
 use crate::hash::Digest;
 use crate::math::grid::GridInput;
 use crate::model::Model;
-use crate::replay::{Bound, Bounded, Cell, Layout, PAGE_POSITIONS, Replay, Stack, Witness};
+use crate::replay::{Bound, Bounded, Cell, KvContext, PAGE_POSITIONS, Replay, Stack, Witness};
 use crate::wire::commitment::Index;
 use crate::wire::{Challenge, Extent, FrameWriter, Part, Plan};
 use crate::{Error, Result};
@@ -25,11 +26,13 @@ const PIECE_BYTES: usize = 1 << 18;
 pub struct Opening {
     desk: Arc<Desk>,
     model: Arc<Model>,
-    layout: Layout,
+    packing: Packing,
     signer: SigningKey,
     held: Held,
     products: bool,
     frames: FrameWriter,
+    /// For a compact trace, every head of the current segment's layers.
+    context: Vec<KvContext>,
     choice: Choice,
     /// The choices after it.
     later: std::iter::Enumerate<std::vec::IntoIter<Plan>>,
@@ -59,18 +62,26 @@ impl Choice {
     }
 }
 
-/// Computes products from the weights and sends them. Judging is the verifier's business.
+/// Computes products from the weights, and restores the records that were kept in part. Judging is the verifier's business.
 struct Opener<'a> {
     model: &'a Model,
-    frames: &'a mut FrameWriter,
+    packing: &'a Packing,
+    /// The cell's records, and where they start in a kept row.
+    kept: (&'a [u8], usize),
+    whole: Vec<u8>,
+    products: Vec<Vec<i64>>,
 }
 
 impl Witness for Opener<'_> {
     type Stop = Infallible;
 
     fn multiply(&mut self, stack: &Stack, input: &GridInput, products: &mut [i64]) -> Result<(), Infallible> {
+        if let Some(range) = self.packing.whole_range(stack) {
+            let (records, start) = self.kept;
+            Packing::restore(&records[stack.record.start - start..], input.codes.as_bytes(), &mut self.whole[range]);
+        }
         self.model.multiply(&stack.matrices, input, products);
-        self.frames.frame(products.as_bytes());
+        self.products.push(products.into());
         Ok(())
     }
 
@@ -92,7 +103,7 @@ fn send_leaf(frames: &mut FrameWriter, bytes: &[u8], committed: Digest) -> Resul
 impl Opening {
     pub(super) fn new(
         desk: Arc<Desk>,
-        (model, layout, signer): (Arc<Model>, Layout, SigningKey),
+        (model, packing, signer): (Arc<Model>, Packing, SigningKey),
         held: Held,
         challenge: &Challenge,
         plans: Vec<Plan>,
@@ -104,7 +115,8 @@ impl Opening {
         Ok(Self {
             desk,
             model,
-            layout,
+            context: packing.kept.layers_of(0).map(|_| KvContext::default()).collect(),
+            packing,
             signer,
             held,
             products,
@@ -136,17 +148,37 @@ impl Opening {
         send_leaf(&mut self.frames, &bytes, self.choice.index.draws[draw])
     }
 
-    fn write_stream(&mut self, stream: usize, pages: usize) -> Result<()> {
-        let place = |(page, &block): (usize, &Block)| {
-            let rows = self.choice.extent.page_length(page);
-            (block, self.held.manifest.geometry(rows).kv(stream, 0..rows))
+    fn write_streams(&mut self, layer: usize, heads: Range<usize>, pages: usize) -> Result<()> {
+        let (layout, extent) = (&self.packing.kept, self.choice.extent);
+        let (first, attends) = (layer * layout.shape.kv_heads, self.packing.whole_bytes > 0);
+        let read = if attends { 0..layout.shape.kv_heads } else { heads.clone() };
+        let place = |page: usize, head: usize| {
+            let rows = extent.page_length(page);
+            self.held.manifest.geometry(rows).kv(first + head, 0..rows)
         };
-        let wanted: Vec<_> = self.kept().pages[..pages].iter().enumerate().map(place).collect();
-        let leaves: Vec<_> = self.choice.pages.iter().map(|page| page.streams[stream]).collect();
-        for (bytes, &leaf) in self.held.blocks.read(&wanted)?.iter().zip(&leaves) {
-            send_leaf(&mut self.frames, bytes, leaf)?;
+        // The streams of a layer lie side by side, so a page takes one read.
+        let span = |page: usize| place(page, read.start).start..place(page, read.end - 1).end;
+        let wanted: Vec<_> = (0..pages).map(|page| (self.kept().pages[page], span(page))).collect();
+        let bytes = self.held.blocks.read(&wanted)?;
+        let leaf = |page: usize, head: usize| {
+            &bytes[page][place(page, head).start - wanted[page].1.start..][..place(page, head).len()]
+        };
+
+        for head in heads {
+            let digests: Vec<_> = self.choice.pages.iter().map(|page| page.streams[first + head]).collect();
+            (0..pages).try_for_each(|page| send_leaf(&mut self.frames, leaf(page, head), digests[page]))?;
+            self.frames.frame(digests[pages..].as_flattened());
         }
-        self.frames.frame(leaves[pages..].as_flattened());
+        if attends {
+            let context = &mut self.context[layer % layout.profile.segment_layers()];
+            context.rows.resize(read.len(), Vec::new());
+            for (head, rows) in context.rows.iter_mut().enumerate() {
+                rows.resize(extent.positions().min(pages * PAGE_POSITIONS) * layout.kv_row_bytes() / 2, 0);
+                let places = rows.as_mut_bytes().chunks_mut(PAGE_POSITIONS * layout.kv_row_bytes());
+                places.enumerate().for_each(|(page, place)| place.copy_from_slice(leaf(page, head)));
+            }
+            context.heads = read;
+        }
         Ok(())
     }
 
@@ -158,7 +190,8 @@ impl Opening {
 
     fn write_cell(&mut self, segment: usize, position: usize) -> Result<()> {
         let (page, row, token) = (position / PAGE_POSITIONS, position % PAGE_POSITIONS, self.token_at(position));
-        let (model, layout, extent) = (&*self.model, &self.layout, self.choice.extent);
+        let (model, packing, extent) = (&*self.model, &self.packing, self.choice.extent);
+        let layout = &packing.kept;
         let producing = extent.producing().contains(&position);
         let own = layout.leaves_of(segment, producing);
         // The checkpoint that the cell reads lies right before its own leaves.
@@ -179,13 +212,25 @@ impl Opening {
         } else {
             Bounded::checkpoint(leaf(leaves.start))
         };
-        leaves.into_iter().try_for_each(|index| send_leaf(frames, leaf(index), digests.leaves[row][index]))?;
 
+        let start = layout.leaves[own.start].start;
+        let (records, whole) = (&bytes[start - span.start..], vec![0; packing.whole_bytes]);
+        let mut opener = Opener { model, packing, kept: (records, start), whole, products: Vec::new() };
+        if self.products || packing.whole_bytes > 0 {
+            let context = if packing.whole_bytes > 0 { &self.context[..] } else { &[] };
+            let cell = Cell { position, segment, producing, records, context };
+            let Ok(_) = Replay { model: model.description(), layout, cell, witness: &mut opener }.run(residual);
+        }
+        let mut scratch = Vec::new();
+        for index in leaves {
+            let committed = packing.committed(index, leaf(index), &opener.whole, &mut scratch);
+            send_leaf(frames, committed, digests.leaves[row][index]).map_err(|error| match packing.whole_bytes {
+                0 => error,
+                _ => Error::Failed(format!("{error}, or the engine did not compute this model")),
+            })?;
+        }
         if self.products {
-            let records = &bytes[layout.leaves[own.start].start - span.start..];
-            let cell = Cell { position, segment, producing, records, context: &[] };
-            let replay = Replay { model: model.description(), layout, cell, witness: &mut Opener { model, frames } };
-            let Ok(_) = replay.run(residual);
+            opener.products.iter().for_each(|products| _ = frames.frame(products.as_bytes()));
         }
         Ok(())
     }
@@ -197,9 +242,7 @@ impl Opening {
                 continue;
             }
             match self.choice.parts.next() {
-                Some(Part::Kv { layer, mut heads, pages }) => {
-                    heads.try_for_each(|head| self.write_stream(layer * self.layout.shape.kv_heads + head, pages))?;
-                }
+                Some(Part::Kv { layer, heads, pages }) => self.write_streams(layer, heads, pages)?,
                 // Only this needs the model's threads, so that waiting for an archive takes none of them for long.
                 Some(Part::Cell { segment, position }) => {
                     self.model.clone().install(|| self.write_cell(segment, position))?

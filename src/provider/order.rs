@@ -99,7 +99,8 @@ impl Order {
 
     /// Signs the receipt, and writes down where its traces are before anyone can hold it.
     fn sign(&self, traces: Vec<Sealed>, outputs: &[Output]) -> Result<Ticket> {
-        let (Provider { config, layout, store, signing_key, language, .. }, job) = (&*self.provider, &self.job);
+        let (Provider { config, store, signing_key, language, .. }, job) = (&*self.provider, &self.job);
+        let layout = self.provider.layout();
         let model = ModelSpec::new(&language.description, layout);
         let specs = Specs { input: job.input.clone(), model, decode: job.decode.clone(), output: job.output.clone() };
         let choices = traces.iter().zip(outputs).map(|(trace, output)| Choice {

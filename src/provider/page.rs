@@ -2,10 +2,10 @@
 
 use super::geometry::{Geometry, PageDigests};
 use super::manifest::Block;
+use super::packing::Packing;
 use super::ring::Slot;
 use super::sync::{AtomicUsize, Mutex, lock};
 use crate::hash::{Digest, Domain};
-use crate::replay::Layout;
 use crate::wire::commitment;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -21,6 +21,14 @@ pub struct Page {
     /// What the committer has hashed so far. Sealing moves it into the slot.
     hashed: Mutex<PageDigests>,
     seal: OnceLock<Seal>,
+}
+
+/// What it takes to hash a row, besides what its page holds.
+pub struct Recorded {
+    /// Whether it has a closing leaf.
+    pub closed: bool,
+    /// The records that the page has only in part.
+    pub whole: Vec<u8>,
 }
 
 /// What a trace's commitment needs of a page.
@@ -87,16 +95,31 @@ impl Page {
         unsafe { std::slice::from_raw_parts(self.slot.as_ptr().add(range.start), range.len()) }
     }
 
-    /// Hashes the next rows. `closed` says of each whether it has a closing leaf.
-    pub fn hash_rows(&self, layout: &Layout, closed: &[bool]) {
-        let mut hashed = lock(&self.hashed);
-        for &closed in closed {
+    /// Takes over the digests of the rows that it [branched](Self::branch) with, once those are hashed.
+    pub fn adopt(&self, from: &Self, rows: usize, closed: bool) {
+        let mut digests = match from.seal.get().map(|seal| seal.closings.len()) {
+            Some(all) => from.geometry.read_digests(all, from.read(from.geometry.digests(all), all)),
+            None => lock(&from.hashed).clone(),
+        };
+        digests.positions.truncate(rows);
+        digests.leaves.truncate(rows);
+        let open = digests.leaves[..rows - usize::from(closed)].iter_mut().filter_map(|leaves| leaves.last_mut());
+        open.for_each(|closing| *closing = Digest::default());
+        *lock(&self.hashed) = digests;
+    }
+
+    /// Hashes the next rows.
+    pub fn hash_rows(&self, packing: &Packing, rows: Vec<Recorded>) {
+        let (mut hashed, mut scratch, closing) = (lock(&self.hashed), Vec::new(), packing.kept.leaves.len() - 1);
+        for Recorded { closed, whole } in rows {
             let row = hashed.positions.len();
-            let hash =
-                |leaf: &Range<usize>| Domain::DATA.hash(self.read(self.record_range(row, leaf.clone()), row + 1));
-            let mut leaves: Vec<_> = layout.leaves[..layout.leaves.len() - 1].iter().map(hash).collect();
+            let mut hash = |leaf: usize| {
+                let kept = self.read(self.record_range(row, packing.kept.leaves[leaf].clone()), row + 1);
+                Domain::DATA.hash(packing.committed(leaf, kept, &whole, &mut scratch))
+            };
+            let mut leaves: Vec<_> = (0..closing).map(&mut hash).collect();
             hashed.positions.push(commitment::position_digest(self.start + row, &leaves));
-            leaves.push(if closed { hash(&layout.closing()) } else { Digest::default() });
+            leaves.push(if closed { hash(closing) } else { Digest::default() });
             hashed.leaves.push(leaves);
         }
     }

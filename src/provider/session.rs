@@ -162,8 +162,9 @@ impl Session {
             "a fork needs a choice of the same request that has drawn no token"
         );
         let pages = {
-            let trace = lock(&from.trace);
+            let mut trace = lock(&from.trace);
             trace.check_ready(true)?;
+            trace.hash(&self.order.provider);
             trace.pages.clone()
         };
         let (prompt, provider) = (self.job().prompt.len(), &self.order.provider);
@@ -201,7 +202,7 @@ impl Session {
     /// Draws the next token from the logits of the last position, whose batch need not have ended unless it holds
     /// drafts. If the token is the next draft, the logits of that draft's position are next.
     pub fn sample(&mut self, logits: &[f32]) -> Result<Step> {
-        let (tokens, trace) = (self.order.provider.layout.shape.tokens, self.trace.clone());
+        let (tokens, trace) = (self.order.provider.layout().shape.tokens, self.trace.clone());
         require!(logits.len() == tokens, "got {} logits for a vocabulary of {tokens}", logits.len());
         require!(self.reply.finish().is_none(), "the reply is over");
         let mut trace = lock(&trace);

@@ -3,7 +3,7 @@
 use super::Provider;
 use super::draws::DrawLog;
 use super::manifest::Kept;
-use super::page::Page;
+use super::page::{Page, Recorded};
 use super::ring::Slot;
 use super::store::Reusable;
 use crate::hash::Digest;
@@ -34,14 +34,14 @@ pub struct Trace {
     pub is_waiting: bool,
     /// Positions that are recorded whole, and whose tokens stand.
     finished: usize,
-    /// For each later position whose batch has ended, whether it has a closing leaf.
-    recorded: Vec<bool>,
+    /// The later positions whose batches have ended.
+    recorded: Vec<Recorded>,
     /// Positions that have been in a batch, or are in one.
     claimed: usize,
     /// The length of the prompt. From its last position on, each needs its closing leaf.
     prompt: usize,
-    /// For each finished row that the committer has not been given, whether it has a closing leaf.
-    unhashed: Vec<bool>,
+    /// The finished rows that the committer has not been given.
+    unhashed: Vec<Recorded>,
     /// Sticks, so that a trace with a gap can never yield a receipt.
     broken: Option<String>,
 }
@@ -61,17 +61,17 @@ impl Trace {
         Self { prompt: prompt.len(), tokens: prompt, ..Self::default() }
     }
 
-    /// Takes slots for the pages to come, and the first `count` positions of other pages. With `closed`, the last of
-    /// those positions produces this trace's first token.
+    /// Takes slots for the pages to come, and the first `count` positions of other pages, which the committer has
+    /// been given. With `closed`, the last of those positions produces this trace's first token.
     pub fn begin(&mut self, provider: &Provider, reserve: Vec<Slot>, pages: &[Arc<Page>], count: usize, closed: bool) {
         let (whole, rows) = (count / PAGE_POSITIONS, count % PAGE_POSITIONS);
         (self.reserve, self.pages) = (reserve, pages[..whole].to_vec());
         (self.finished, self.claimed) = (count, count);
         if rows > 0 {
             let slot = self.reserve.pop().expect("the reserve covers the prompt");
-            self.pages.push(Arc::new(Page::branch(slot, &pages[whole], rows, closed)));
-            self.unhashed = (1..=rows).map(|row| closed && row == rows).collect();
-            self.hash(provider);
+            let (page, from) = (Arc::new(Page::branch(slot, &pages[whole], rows, closed)), pages[whole].clone());
+            self.pages.push(page.clone());
+            provider.committer.run(move || page.adopt(&from, rows, closed));
         }
     }
 
@@ -120,14 +120,14 @@ impl Trace {
         Some(self.pages[position / PAGE_POSITIONS].clone())
     }
 
-    /// Declares the next positions recorded. `closed` says of each whether it has a closing leaf.
-    pub fn finish(&mut self, provider: &Provider, start: usize, closed: &[bool]) {
+    /// Declares the next positions recorded.
+    pub fn finish(&mut self, provider: &Provider, start: usize, rows: Vec<Recorded>) {
         if start != self.finished + self.recorded.len() {
             self.fail("the engine ended its batches out of order");
-        } else if closed.iter().skip(self.prompt.saturating_sub(start + 1)).any(|closed| !closed) {
+        } else if rows.iter().skip(self.prompt.saturating_sub(start + 1)).any(|row| !row.closed) {
             self.fail("the engine has not reported a producing position's logits");
         }
-        self.recorded.extend(closed);
+        self.recorded.extend(rows);
         self.settle(provider);
     }
 
@@ -160,20 +160,23 @@ impl Trace {
             self.finished += count;
             self.pages[index].finish(row + count);
             self.unhashed.extend(self.recorded.drain(..count));
-            if row + count == PAGE_POSITIONS || self.unhashed.len() * provider.layout.row_bytes() >= HASH_BYTES {
+            if row + count == PAGE_POSITIONS || self.unhashed.len() * provider.layout().row_bytes() >= HASH_BYTES {
                 self.hash(provider);
             }
         }
     }
 
     /// Gives the committer the finished rows that it has not had, which lie in one page.
-    fn hash(&mut self, provider: &Provider) {
+    pub fn hash(&mut self, provider: &Provider) {
+        if self.unhashed.is_empty() {
+            return;
+        }
         let (rows, is_full) = (std::mem::take(&mut self.unhashed), self.finished.is_multiple_of(PAGE_POSITIONS));
         let (page, before) =
             self.pages[..self.finished.div_ceil(PAGE_POSITIONS)].split_last().expect("a finished row has a page");
-        let (page, previous, layout) = (page.clone(), before.last().cloned(), provider.layout.clone());
+        let (page, previous, packing) = (page.clone(), before.last().cloned(), provider.packing.clone());
         provider.committer.run(move || {
-            page.hash_rows(&layout, &rows);
+            page.hash_rows(&packing, rows);
             if is_full {
                 page.seal(previous.as_deref());
             }
@@ -205,10 +208,10 @@ impl Trace {
         trace.check(trace.tokens.len().saturating_sub(1), true)?;
         let Self { tokens, mut pages, draws, finished, prompt, unhashed, .. } = trace;
         pages.truncate(finished.div_ceil(PAGE_POSITIONS));
-        let (id, layout) = (provider.store.new_trace_id(), provider.layout.clone());
+        let (id, packing) = (provider.store.new_trace_id(), provider.packing.clone());
         provider.committer.call(move || {
             let (last, before) = pages.split_last().expect("a trace has a position");
-            last.hash_rows(&layout, &unhashed);
+            last.hash_rows(&packing, unhashed);
             last.seal(before.last().map(Arc::as_ref));
             let closing =
                 |position: usize| pages[position / PAGE_POSITIONS].sealed().closings[position % PAGE_POSITIONS];

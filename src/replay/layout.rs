@@ -92,6 +92,7 @@ impl Setup {
 /// The row of records that each position has. It is cut into two leaves for each segment: the records of the
 /// segment's layers, then its checkpoint. The very last leaf, the *closing* one, holds all that only a producing
 /// position has: what follows K and V in the last layer, the last checkpoint, and the LM head's input.
+#[derive(Clone)]
 pub struct Layout {
     /// The model's shape.
     pub shape: Shape,
