@@ -89,7 +89,7 @@ test-packages: test-setup
 
 soak: test-setup $(SOAK_MODELS)
 	rm -f build/figures.jsonl
-	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture crowd:: cheats:: splices:: soak:: keys:: caches::dropped detection:: tolerance:: cuda::trained
+	SOAK=build/figures.jsonl cargo test --release --locked --test suite -- --nocapture crowd:: compact::codes cheats:: splices:: soak:: keys:: caches::dropped detection:: tolerance:: cuda::trained
 	EVERY_BYTE=1 cargo test --release --locked --test every_byte
 	$(VENV)/bin/python scripts/plot.py build/figures.jsonl docs/bounds.svg
 
@@ -112,8 +112,10 @@ gpu-models: $(GPU_MODELS) build/synthetic/8b-q4_k_m.gguf
 gpu-test:
 	scripts/gpu.sh $(STEPS)
 
-bench: test-setup build/synthetic/8b-q4_k_m.gguf build/synthetic/1b-whole.gguf
+bench: test-setup $(foreach name,1b-whole 8b-q4_k_m 70b-q4_k_m,build/synthetic/$(name).gguf)
+	rm -f build/bench.jsonl
 	cargo bench --locked
+	$(VENV)/bin/python scripts/peers.py build/bench.jsonl docs/peers.svg
 
 lint: test-engine test-tools
 	cargo fmt --all --check
@@ -124,11 +126,11 @@ lint: test-engine test-tools
 	$(VENV)/bin/mypy --strict scripts
 	$(VENV)/bin/shellcheck .ci/run fuzz/run scripts/*.sh tests/*.sh tests/*/*.sh packaging/*.sh ffi-bindings/*/*.sh
 	$(MAKE) -s install PREFIX='$(CURDIR)/build/prefix' >/dev/null
-	test -z "$$(build/tools/bin/gofmt -l ffi-bindings/go)"
+	test -z "$$(build/tools/bin/gofmt -l ffi-bindings/go benches)"
 	cd ffi-bindings/go && CC=cc CGO_ENABLED=1 PKG_CONFIG_PATH='$(CURDIR)/build/prefix/lib/pkgconfig' $(TOOLS)/bin/go vet ./...
-	scripts/swift.sh format lint --strict --recursive ffi-bindings/swift
+	scripts/swift.sh format lint --strict --recursive ffi-bindings/swift benches
 	cd tests/sdks && $(SDKS)/node_modules/.bin/oxlint --deny-warnings --quiet
-	$(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy tests/packages/*.c -- -Iinclude
+	$(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy tests/packages/*.c benches/callers/*.c -- -Iinclude
 	$(VENV)/bin/clang-tidy --quiet --config-file=.clang-tidy -p $(ENGINE)/patched/build \
 		$(ENGINE)/patched/tests/*.cpp $(ENGINE)/patched/source/src/llama-commitllm*.cpp
 

@@ -42,18 +42,15 @@ fn throughput(verifier: &Verifier) {
             }
         };
         (0..2).for_each(|side| ask(side, 999, 2));
-        for round in 5 * start..5 * (start + 1) {
-            let mut pair = [0.0; 2];
-            for side in [round % 2, 1 - round % 2] {
-                let all = || {
-                    std::thread::scope(|scope| {
-                        (0..SLOTS).for_each(|slot| drop(scope.spawn(move || ask(side, SLOTS * round + slot, REPLY))))
-                    })
-                };
-                pair[side] = timed(all).0;
-            }
-            times.push(pair);
-        }
+        times.extend(in_turns::<2>(5, |round, side| {
+            let first = SLOTS * (5 * start + round);
+            let all = || {
+                std::thread::scope(|scope| {
+                    (first..first + SLOTS).for_each(|number| drop(scope.spawn(move || ask(side, number, REPLY))))
+                })
+            };
+            timed(all).0
+        }));
     }
     let [stock, traced] =
         [0, 1].map(|side| (times.len() * SLOTS * REPLY) as f64 / times.iter().map(|pair| pair[side]).sum::<f64>());
@@ -69,22 +66,18 @@ fn first_token(verifier: &Verifier) {
     let servers = servers(&["--parallel", "1", "--ctx-size", "4608"]);
     for (cached, added) in [(4000, 1), (4000, 16), (4015, 16)] {
         let prefix = &text_tokens(verifier.language(), "prose", 4015, 1)[..cached];
-        let round = |round: usize| {
-            let (prompt, mut pair) =
-                ([prefix, &text_tokens(verifier.language(), "random", added, round as u64)].concat(), [0.0; 2]);
-            for side in [round % 2, 1 - round % 2] {
-                let (request, exchange) = (body(verifier, side, &prompt, 1), &mut None);
-                pair[side] = timed(|| *exchange = Some(servers[side].send(Route::Completion, request))).0;
-                exchange.iter().filter(|_| side == 1).for_each(|exchange| servers[1].release(exchange));
+        let time = |round: usize, side: usize| {
+            let prompt = [prefix, &text_tokens(verifier.language(), "random", added, round as u64)].concat();
+            let request = body(verifier, side, &prompt, 1);
+            let (time, exchange) = timed(|| servers[side].send(Route::Completion, request));
+            if side == 1 {
+                servers[1].release(&exchange);
             }
-            pair
+            time
         };
-        let times = (0..=30).map(round).collect::<Vec<_>>().split_off(1);
-        let [low, middle, high] = quartiles(times.iter().map(|[stock, traced]| 100.0 * (traced / stock - 1.0)));
+        let times = in_turns::<2>(31, time).split_off(1);
         let stock = 1e3 * median(times.iter().map(|pair| pair[0]));
-        println!(
-            "first token, {cached} cached and {added} new: stock {stock:.1} ms, traced {middle:+.1}% (quartiles {low:+.1}% to {high:+.1}%)"
-        );
+        println!("first token, {cached} cached and {added} new: stock {stock:.1} ms, traced {}", extra(&times, 1));
     }
 }
 

@@ -26,7 +26,8 @@ pack() {
 
     strip --strip-debug -o "$kit/release/libcommitllm.a" "${CARGO_TARGET_DIR:-target}/release/libcommitllm.a"
     strip -o "$kit/suite" "$(program --test suite)"
-    strip -o "$kit/end_to_end" "$(program --bench end_to_end)"
+    strip -o "$kit/generation" "$(program --bench generation)"
+    strip -o "$kit/audits" "$(program --bench audits)"
 
     # The Makefile takes this for its Python environment.
     cp -R "$venv"/lib/*/site-packages/{gguf,yaml,tqdm} "$venv/bin/ninja" "$kit/python"
@@ -73,7 +74,7 @@ for step in "$@"; do
     models) make --assume-old=engine VENV="$kit/python" LLAMA_CPP_DIR="$kit/stock" gpu-models ;;
     honest) suite cuda:: --skip cuda::trained "${cheats[@]/#/--skip=}" ;;
     cheating) suite "${cheats[@]}" ;;
-    bench) nvidia-smi -L && GPU=1 "$kit/end_to_end" 8B ;;
+    bench) nvidia-smi -L && GPU=1 "$kit/generation" 8B && GPU=1 "$kit/audits" 8B ;;
     *) echo "there is no step named $step" >&2 && exit 2 ;;
     esac
 done

@@ -53,13 +53,6 @@ impl World {
     }
 }
 
-fn compile(source: &Path, program: &Path, libraries: &[&Path]) -> PathBuf {
-    let mut command = Command::new("cc");
-    command.args(["-std=c11", "-g", "-Wall", "-Wextra", "-Werror", "-I"]).arg(built("prefix/include")).arg(source);
-    output_of(command.args(libraries).args(["-lpthread", "-ldl", "-lm", "-o"]).arg(program));
-    program.into()
-}
-
 #[test]
 fn c_passes_the_vectors_and_valgrind_finds_nothing() {
     let (folder, library) = (scratch(), built("prefix/lib/libcommitllm.a"));

@@ -8,6 +8,7 @@ mod bindings;
 mod caches;
 mod cheats;
 mod command;
+mod compact;
 mod crowd;
 mod cuda;
 mod detection;

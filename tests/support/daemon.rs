@@ -1,7 +1,7 @@
 //! Programs that run beside a test.
 
 use super::{built, scratch};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
@@ -119,4 +119,12 @@ pub fn go(arguments: &[&str]) -> Command {
 
 pub fn swift(arguments: &[&str]) -> Command {
     with_library(Command::new(std::path::absolute("scripts/swift.sh").unwrap()), arguments)
+}
+
+/// Builds a C program against the installed header.
+pub fn compile(source: &Path, program: &Path, libraries: &[&Path]) -> PathBuf {
+    let mut command = Command::new("cc");
+    command.args(["-std=c11", "-g", "-Wall", "-Wextra", "-Werror", "-I"]).arg(built("prefix/include")).arg(source);
+    output_of(command.args(libraries).args(["-lpthread", "-ldl", "-lm", "-o"]).arg(program));
+    program.into()
 }

@@ -1,6 +1,6 @@
 //! A real server.
 
-use super::{Remote, built, merged, scratch, template, verifier};
+use super::{Remote, built, has_gpu, merged, scratch, template, verifier};
 use commitllm::verifier::{Outcome, Verdict, Verifier};
 use commitllm::wire::{Challenge, Exchange, Extent, Level, SignedReceipt};
 use serde_json::{Value, json};
@@ -35,7 +35,7 @@ impl Server {
     /// A server with an emulated GPU, or where `GPU` is set with the machine's own. Cheating keeps that from using CUDA
     /// graphs and some fusions, so an honest server on a real GPU is the ordinary one.
     pub fn on_gpu(claimed: &Path, options: &[&str], may_cheat: bool) -> Result<Self, String> {
-        let is_real = std::env::var_os("GPU").is_some();
+        let is_real = has_gpu();
         let mut command =
             Command::new(built(if is_real && !may_cheat { "bin/llama-server" } else { "test-bin/cheating-server" }));
         command.envs((!is_real).then_some(("EMULATE_CUDA", "1")));
