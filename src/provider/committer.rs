@@ -1,4 +1,6 @@
 //! The thread that hashes pages while the engine goes on. Jobs run in the order in which they came.
+//!
+//! A large job is spread over all cores: where the engine has them all, its threads wait for any one that is held up.
 
 use crate::{Error, Result};
 use crossbeam::channel::{Sender, bounded};
@@ -15,10 +17,12 @@ pub struct Committer {
 impl Committer {
     pub fn start() -> Result<Self> {
         let (jobs, queue) = bounded::<Box<dyn FnOnce() + Send>>(BACKLOG);
-        let thread = std::thread::Builder::new()
-            .name("commitllm-hash".into())
-            .spawn(move || queue.into_iter().for_each(|job| job()));
-        let thread = thread.map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
+        let failed = |error: &dyn std::error::Error| Error::Failed(format!("cannot start a thread: {error}"));
+        let pool = rayon::ThreadPoolBuilder::new().thread_name(|_| "commitllm-hash".into()).build();
+        let pool = pool.map_err(|error| failed(&error))?;
+        let thread =
+            std::thread::Builder::new().spawn(move || pool.install(|| queue.into_iter().for_each(|job| job())));
+        let thread = thread.map_err(|error| failed(&error))?;
         Ok(Self { jobs: Some(jobs), thread: Some(thread) })
     }
 

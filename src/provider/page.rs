@@ -7,9 +7,13 @@ use super::ring::Slot;
 use super::sync::{AtomicUsize, Mutex, lock};
 use crate::hash::{Digest, Domain};
 use crate::wire::commitment;
+use rayon::prelude::*;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
+
+/// The fewest bytes to hash for which another thread is woken.
+const TASK_BYTES: usize = 1 << 17;
 
 /// A page has one writer. Rows that are finished never change, and only those can be read.
 pub struct Page {
@@ -110,18 +114,23 @@ impl Page {
 
     /// Hashes the next rows.
     pub fn hash_rows(&self, packing: &Packing, rows: Vec<Recorded>) {
-        let (mut hashed, mut scratch, closing) = (lock(&self.hashed), Vec::new(), packing.kept.leaves.len() - 1);
-        for Recorded { closed, whole } in rows {
-            let row = hashed.positions.len();
+        let (mut hashed, closing) = (lock(&self.hashed), packing.kept.leaves.len() - 1);
+        let first = hashed.positions.len();
+        let hash_row = |scratch: &mut Vec<u8>, (index, Recorded { closed, whole })| {
+            let row = first + index;
             let mut hash = |leaf: usize| {
                 let kept = self.read(self.record_range(row, packing.kept.leaves[leaf].clone()), row + 1);
-                Domain::DATA.hash(packing.committed(leaf, kept, &whole, &mut scratch))
+                Domain::DATA.hash(packing.committed(leaf, kept, &whole, scratch))
             };
             let mut leaves: Vec<_> = (0..closing).map(&mut hash).collect();
-            hashed.positions.push(commitment::position_digest(self.start + row, &leaves));
+            let position = commitment::position_digest(self.start + row, &leaves);
             leaves.push(if closed { hash(closing) } else { Digest::default() });
-            hashed.leaves.push(leaves);
-        }
+            (position, leaves)
+        };
+        let tasks = rows.into_par_iter().enumerate().with_min_len(TASK_BYTES.div_ceil(packing.layout.row_bytes()));
+        let (positions, leaves): (Vec<_>, Vec<_>) = tasks.map_init(Vec::new, hash_row).unzip();
+        hashed.positions.extend(positions);
+        hashed.leaves.extend(leaves);
     }
 
     /// Hashes K and V and writes down all digests, once no more rows will come and the page before is sealed.
@@ -130,7 +139,8 @@ impl Page {
             let mut digests = std::mem::take(&mut *lock(&self.hashed));
             let rows = digests.positions.len();
             let leaf = |stream| Domain::DATA.hash(self.read(self.kv_range(stream, 0..rows), rows));
-            digests.streams = (0..self.geometry.streams()).map(leaf).collect();
+            let per_task = TASK_BYTES.div_ceil(self.kv_range(0, 0..rows).len());
+            digests.streams = (0..self.geometry.streams()).into_par_iter().with_min_len(per_task).map(leaf).collect();
             let bytes = digests.to_bytes();
             // SAFETY: the range belongs to no row, and this runs once.
             unsafe { self.write(self.geometry.digests(rows), |place| place.copy_from_slice(&bytes)) };
