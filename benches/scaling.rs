@@ -15,6 +15,13 @@ struct Traced {
     verifier: Verifier,
 }
 
+/// A response, with the milliseconds that it took, and those from its last token to its receipt.
+struct Asked {
+    exchange: Exchange,
+    time: f64,
+    lag: f64,
+}
+
 impl Traced {
     fn start(path: &Path, ring: &str) -> Self {
         let options = ["--ctx-size", "8192", "--parallel", "1", "--cache-ram", "0", "--metrics"];
@@ -22,22 +29,22 @@ impl Traced {
         Self { verifier: verifier(path), server: Server::traced(path, &[&options[..], &own].concat()) }
     }
 
-    /// A response, and the milliseconds from its last token to its receipt.
-    fn ask(&self, prompt: &[u32], reply: usize) -> (Exchange, f64) {
-        let before = self.server.metric("commitllm_commit_lag_seconds_sum");
-        let exchange =
-            self.server.ask(&self.verifier, &json!({"prompt": prompt, "max_tokens": reply, "ignore_eos": true}));
-        (exchange, 1e3 * (self.server.metric("commitllm_commit_lag_seconds_sum") - before))
+    fn ask(&self, prompt: &[u32], reply: usize) -> Asked {
+        let lags = || 1e3 * self.server.metric("commitllm_commit_lag_seconds_sum");
+        let (before, body) = (lags(), json!({"prompt": prompt, "max_tokens": reply, "ignore_eos": true}));
+        let (time, exchange) = timed(|| self.server.ask(&self.verifier, &body));
+        Asked { exchange, time: 1e3 * time, lag: lags() - before }
     }
 
     fn text(&self, tokens: usize) -> Vec<u32> {
         text_tokens(self.verifier.language(), "code", tokens, 7)
     }
 
-    /// Prints the costs of some responses, whose lags are given, and of routine audits of the last.
-    fn report(&self, label: String, asked: &[(Exchange, f64)], audits: usize) {
-        println!("  {label}: receipt after {}", spread(asked.iter().map(|&(_, lag)| lag), " ms"));
-        let exchange = &asked[asked.len() - 1].0;
+    /// Prints the costs of some responses, and of routine audits of the last.
+    fn report(&self, label: String, asked: &[Asked], audits: usize) {
+        let (time, lag) = (median(asked.iter().map(|one| one.time)), spread(asked.iter().map(|one| one.lag), " ms"));
+        println!("  {label}: requests of {time:.1} ms, receipt after {lag}");
+        let exchange = &asked[asked.len() - 1].exchange;
         let audit = |_| {
             let (open, (challenge, opening)) = timed(|| self.server.open(&self.verifier, exchange, Level::Routine));
             let (verify, verdict) = timed(|| self.verifier.verify(exchange, &challenge, &opening[..], &quiet).unwrap());
@@ -53,7 +60,7 @@ impl Traced {
     }
 }
 
-/// The prompts end all over a page, since the last page's K and V are hashed only when the reply ends.
+/// The prompts end all over a page, since what is left to hash depends on that.
 fn context(name: &str, path: &Path, ring: &str, lengths: &[usize], rounds: usize) {
     println!("{name}, replies of 32 tokens");
     let traced = Traced::start(path, ring);
@@ -77,11 +84,12 @@ fn receipts() {
     println!("A tiny model, with one page for each receipt");
     let (traced, mut live) = (Traced::start(&synthetic("tiny-q8_0"), "2048"), 0);
     for wanted in [500, 5000] {
-        let ask = |number: u32| timed(|| traced.ask(&[1000 + number, 7, 8, 9], 2));
-        (live..wanted - 200).for_each(|number| _ = ask(number));
-        let (times, asked): (Vec<_>, Vec<_>) = (wanted - 200..wanted).map(ask).unzip();
+        let prompt = |number: u32| [1000 + number, 7, 8, 9];
+        let fill = |number| json!({"prompt": prompt(number), "max_tokens": 1});
+        (live..wanted - 100).for_each(|number| _ = traced.server.ask(&traced.verifier, &fill(number)));
+        let asked = Vec::from_iter((wanted - 100..wanted).map(|number| traced.ask(&prompt(number), 2)));
         live = traced.server.metric("commitllm_open_receipts") as u32;
-        traced.report(format!("{live} live receipts, requests of {:.2} ms", 1e3 * median(times)), &asked, 15);
+        traced.report(format!("{live} live receipts"), &asked, 15);
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Page {
     finished: AtomicUsize,
     /// What the committer has hashed so far. Sealing moves it into the slot.
     hashed: Mutex<PageDigests>,
+    /// Each stream's leaf so far, and how many rows that has. Leaving them to the seal would delay a receipt.
+    streams: Mutex<(Vec<blake3::Hasher>, usize)>,
     seal: OnceLock<Seal>,
 }
 
@@ -48,8 +50,8 @@ pub struct Seal {
 impl Page {
     pub fn new(slot: Slot, geometry: Geometry, start: usize) -> Self {
         slot.prefault();
-        let (finished, hashed) = (AtomicUsize::new(0), Mutex::default());
-        Self { slot: Arc::new(slot), geometry, start, finished, hashed, seal: OnceLock::new() }
+        let (finished, hashed, streams) = (AtomicUsize::new(0), Mutex::default(), Mutex::default());
+        Self { slot: Arc::new(slot), geometry, start, finished, hashed, streams, seal: OnceLock::new() }
     }
 
     /// A page that starts with the first `rows` of another. Of their closing leaves it takes only the last, if `closed`.
@@ -112,8 +114,11 @@ impl Page {
         *lock(&self.hashed) = digests;
     }
 
-    /// Hashes the next rows.
+    /// Hashes the next rows. A page that is sealed has none.
     pub fn hash_rows(&self, packing: &Packing, rows: Vec<Recorded>) {
+        if self.seal.get().is_some() {
+            return;
+        }
         let (mut hashed, closing) = (lock(&self.hashed), packing.kept.leaves.len() - 1);
         let first = hashed.positions.len();
         let hash_row = |scratch: &mut Vec<u8>, (index, Recorded { closed, whole })| {
@@ -131,16 +136,27 @@ impl Page {
         let (positions, leaves): (Vec<_>, Vec<_>) = tasks.map_init(Vec::new, hash_row).unzip();
         hashed.positions.extend(positions);
         hashed.leaves.extend(leaves);
+        self.hash_streams(hashed.positions.len());
     }
 
-    /// Hashes K and V and writes down all digests, once no more rows will come and the page before is sealed.
+    /// Brings K and V up to some rows.
+    fn hash_streams(&self, rows: usize) {
+        let (hashers, done) = &mut *lock(&self.streams);
+        let added = std::mem::replace(done, rows)..rows;
+        hashers.resize(self.geometry.streams(), Domain::DATA.hasher());
+        let per_task = TASK_BYTES.div_ceil(self.kv_range(0, added.clone()).len().max(1));
+        hashers.par_iter_mut().enumerate().with_min_len(per_task).for_each(|(stream, hasher)| {
+            hasher.update(self.read(self.kv_range(stream, added.clone()), rows));
+        });
+    }
+
+    /// Writes down all digests, once the last rows are hashed and the page before is sealed.
     pub fn seal(&self, previous: Option<&Self>) {
         self.seal.get_or_init(|| {
             let mut digests = std::mem::take(&mut *lock(&self.hashed));
             let rows = digests.positions.len();
-            let leaf = |stream| Domain::DATA.hash(self.read(self.kv_range(stream, 0..rows), rows));
-            let per_task = TASK_BYTES.div_ceil(self.kv_range(0, 0..rows).len());
-            digests.streams = (0..self.geometry.streams()).into_par_iter().with_min_len(per_task).map(leaf).collect();
+            let (hashers, _) = std::mem::take(&mut *lock(&self.streams));
+            digests.streams = hashers.iter().map(|hasher| hasher.finalize().into()).collect();
             let bytes = digests.to_bytes();
             // SAFETY: the range belongs to no row, and this runs once.
             unsafe { self.write(self.geometry.digests(rows), |place| place.copy_from_slice(&bytes)) };
