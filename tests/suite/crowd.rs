@@ -175,7 +175,7 @@ fn no_honest_response_is_rejected_and_no_promise_is_broken() {
     println!(
         "{:?}\nprivate KiB: {memory:?}; the ring has {} pages",
         crowd.counts,
-        (RING_MIB << 20) / (32 * layout.position_bytes())
+        (RING_MIB << 20) / (32 * layout.compacted(crowd.verifier.description()).position_bytes())
     );
     assert!(receipts > requests / 2 && crowd.counts.audited_late.load(Relaxed) > 0);
     assert!(memory[4] < memory[1] + memory[1] / 5, "{memory:?}");

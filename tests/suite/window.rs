@@ -1,6 +1,7 @@
 //! The promise that a receipt makes, and the ring that keeps it.
 
 use crate::support::*;
+use commitllm::model::{Matrix, Role};
 use commitllm::spec::Route;
 use commitllm::verifier::{Code, Verifier};
 use commitllm::wire::{Exchange, Level, ReceiptId};
@@ -161,13 +162,15 @@ fn a_directory_of_the_first_release_keeps_its_signing_key() {
     assert_eq!(verdict.signer, Some(hex::encode(commitllm_fuzz::sample::SIGNING_KEY.verifying_key())));
 }
 
-/// The ring is frozen, with a window of decades. The server here never had its model's first path.
 #[test]
-fn a_ring_in_version_1_opens() {
+fn rings_in_version_1_open() {
+    ["tests/samples/v1/ring/.", "tests/samples/v1/compact-ring/."].into_iter().for_each(opens_when_copied);
+}
+
+/// The ring is frozen, with a window of decades. The server here never had its model's first path.
+fn opens_when_copied(ring: &str) {
     let (state, model) = (scratch(), synthetic("blank-q8_0"));
-    output_of(
-        Command::new("cp").args(["-r", "tests/samples/v1/ring/.", "tests/samples/v1/signing.key"]).arg(state.path()),
-    );
+    output_of(Command::new("cp").args(["-r", ring, "tests/samples/v1/signing.key"]).arg(state.path()));
     let read = |name| std::fs::read(state.path().join(name)).unwrap();
     let exchange = Exchange {
         route: Route::Completion,
@@ -195,9 +198,10 @@ fn the_directory_is_private_and_damage_is_named_and_never_signed() {
     let second = Server::start(Command::new(built("bin/llama-server")), &synthetic("tiny-q8_0"), &options, false);
     assert!(second.err().unwrap().contains("in use by another process"));
 
-    let layout = verifier.layout_of(&receipt_of(&exchange).receipt);
+    let layout = verifier.layout_of(&receipt_of(&exchange).receipt).compacted(verifier.description());
+    let low_bits = layout.stack_of(Matrix::new(1, Role::Out)).unwrap().record.end as u64 - 1;
     let [kv, digests] = [layout.row_bytes(), layout.position_bytes()].map(|bytes| 32 * bytes as u64);
-    for (name, at) in [("ring", 0), ("ring", kv), ("ring", digests), (&manifest, 100)] {
+    for (name, at) in [("ring", 0), ("ring", low_bits), ("ring", kv), ("ring", digests), (&manifest, 100)] {
         let (file, mut byte) = (std::fs::File::options().read(true).write(true).open(state.join(name)).unwrap(), [0]);
         file.read_exact_at(&mut byte, at).unwrap();
         file.write_all_at(&[!byte[0]], at).unwrap();
@@ -213,6 +217,6 @@ fn the_directory_is_private_and_damage_is_named_and_never_signed() {
         assert!(told.contains("damaged"), "{name} at {at}: {told}");
         file.write_all_at(&byte, at).unwrap();
     }
-    assert!(server.log().contains("damaged") && server.metric("commitllm_failed_openings_total") == 4.0);
+    assert!(server.log().contains("damaged") && server.metric("commitllm_failed_openings_total") == 5.0);
     server.assert_verifies(&verifier, &exchange, Level::EVERYTHING);
 }
