@@ -8,12 +8,18 @@ use super::sync::{AtomicUsize, Mutex, lock};
 use crate::hash::{Digest, Domain};
 use crate::wire::commitment;
 use rayon::prelude::*;
+use std::cell::RefCell;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 /// The fewest bytes to hash for which another thread is woken.
 const TASK_BYTES: usize = 1 << 17;
+
+thread_local! {
+    /// Room for the hashers of a page, to be used again. Freed, each would leave a hole between the small things that last.
+    static SPARE: RefCell<Vec<Vec<blake3::Hasher>>> = RefCell::default();
+}
 
 /// A page has one writer. Rows that are finished never change, and only those can be read.
 pub struct Page {
@@ -143,7 +149,10 @@ impl Page {
     fn hash_streams(&self, rows: usize) {
         let (hashers, done) = &mut *lock(&self.streams);
         let added = std::mem::replace(done, rows)..rows;
-        hashers.resize(self.geometry.streams(), Domain::DATA.hasher());
+        if hashers.is_empty() {
+            *hashers = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+            hashers.resize(self.geometry.streams(), Domain::DATA.hasher());
+        }
         let per_task = TASK_BYTES.div_ceil(self.kv_range(0, added.clone()).len().max(1));
         hashers.par_iter_mut().enumerate().with_min_len(per_task).for_each(|(stream, hasher)| {
             hasher.update(self.read(self.kv_range(stream, added.clone()), rows));
@@ -155,8 +164,10 @@ impl Page {
         self.seal.get_or_init(|| {
             let mut digests = std::mem::take(&mut *lock(&self.hashed));
             let rows = digests.positions.len();
-            let (hashers, _) = std::mem::take(&mut *lock(&self.streams));
+            let (mut hashers, _) = std::mem::take(&mut *lock(&self.streams));
             digests.streams = hashers.iter().map(|hasher| hasher.finalize().into()).collect();
+            hashers.clear();
+            SPARE.with_borrow_mut(|spare| spare.push(hashers));
             let bytes = digests.to_bytes();
             // SAFETY: the range belongs to no row, and this runs once.
             unsafe { self.write(self.geometry.digests(rows), |place| place.copy_from_slice(&bytes)) };
