@@ -1,24 +1,104 @@
 //! The kernels that need AVX-512 instructions by name.
 
+use super::avx2;
 use super::field::{self, P};
 use super::grid::WEIGHT_EXPONENT;
 use super::reals::FloatFormat;
+use super::vector::{Kernel, Vector, at, by_instructions};
 use std::arch::x86_64::*;
 use zerocopy::transmute;
 
-#[target_feature(enable = "avx512f,avx512vnni")]
-pub fn group_dots(weights: &[u8], input: &[i8], dots: &mut [i32]) {
-    let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
-    let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
-    let add_pairs =
-        |a, b| _mm512_add_epi32(_mm512_permutex2var_epi32(a, even, b), _mm512_permutex2var_epi32(a, odd, b));
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+pub fn run(kernel: impl Kernel) {
+    kernel.run::<Avx512>();
+}
 
-    let (weights, input) =
-        (weights.as_chunks::<64>().0.as_chunks::<4>().0, input.as_chunks::<64>().0.as_chunks::<4>().0);
-    for ((dots, weights), input) in dots.as_chunks_mut::<16>().0.iter_mut().zip(weights).zip(input) {
-        let fours =
-            |i: usize| _mm512_dpbusd_epi32(_mm512_setzero_si512(), transmute!(weights[i]), transmute!(input[i]));
-        *dots = transmute!(add_pairs(add_pairs(fours(0), fours(1)), add_pairs(fours(2), fours(3))));
+#[derive(Clone, Copy)]
+struct Avx512(__m512i);
+
+impl Avx512 {
+    by_instructions! {
+        // The sums of neighbouring words, first its own and then the other's.
+        fn add_pairs(self, other: Self) -> Self {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            let first = _mm512_permutex2var_epi32(self.0, even, other.0);
+            Self(_mm512_add_epi32(first, _mm512_permutex2var_epi32(self.0, odd, other.0)))
+        }
+        fn dots_of_four(self, input: [i8; 64]) -> Self {
+            Self(_mm512_dpbusd_epi32(_mm512_setzero_si512(), self.0, transmute!(input)))
+        }
+    }
+}
+
+impl Vector for Avx512 {
+    #[inline(always)]
+    fn new(bytes: [u8; 64]) -> Self {
+        Self(transmute!(bytes))
+    }
+
+    #[inline(always)]
+    fn bytes(self) -> [u8; 64] {
+        transmute!(self.0)
+    }
+
+    #[inline(always)]
+    fn dots([a, b, c, d]: [Self; 4], _: u32, input: &[i8; 256]) -> Self {
+        let input = input.as_chunks().0;
+        let first = a.dots_of_four(input[0]).add_pairs(b.dots_of_four(input[1]));
+        first.add_pairs(c.dots_of_four(input[2]).add_pairs(d.dots_of_four(input[3])))
+    }
+
+    by_instructions! {
+        fn from_halves(halves: [&[u8; 32]; 2]) -> Self {
+            Self(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(transmute!(*halves[0])), transmute!(*halves[1])))
+        }
+        fn from_repeated(quarters: [&[u8; 16]; 2]) -> Self {
+            let first = _mm512_broadcast_i32x4(transmute!(*quarters[0]));
+            Self(_mm512_mask_broadcast_i32x4(first, 0xff00, transmute!(*quarters[1])))
+        }
+        fn from_bits(bits: u64, value: u8) -> Self { Self(_mm512_maskz_set1_epi8(bits, value as i8)) }
+        fn words(numbers: [i8; 16]) -> Self { Self(_mm512_cvtepi8_epi32(transmute!(numbers))) }
+        fn lanes(numbers: [i8; 8]) -> Self { Self(_mm512_cvtepi8_epi64(_mm_cvtsi64_si128(transmute!(numbers)))) }
+        fn splat(lane: i64) -> Self { Self(_mm512_set1_epi64(lane)) }
+        fn split_halves(halves: [u16; 8]) -> [Self; 2] {
+            let [mantissas, shifts] = avx2::split_halves(halves);
+            [Self(_mm512_cvtepi16_epi64(mantissas)), Self(_mm512_cvtepu16_epi64(shifts))]
+        }
+        fn on_grid(format: FloatFormat, floats: &[u8]) -> Self {
+            let singles = match format {
+                FloatFormat::F32 => transmute!(*at::<64>(floats, 0)),
+                FloatFormat::F16 => _mm512_cvtph_ps(transmute!(*at::<32>(floats, 0))),
+                FloatFormat::BF16 => {
+                    transmute!(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute!(*at::<32>(floats, 0)))))
+                }
+            };
+            Self(_mm512_cvtps_epi32(_mm512_mul_ps(singles, _mm512_set1_ps((1 << WEIGHT_EXPONENT) as f32))))
+        }
+
+        fn and(self, other: Self) -> Self { Self(_mm512_and_si512(self.0, other.0)) }
+        fn or(self, other: Self) -> Self { Self(_mm512_or_si512(self.0, other.0)) }
+        fn xor(self, other: Self) -> Self { Self(_mm512_xor_si512(self.0, other.0)) }
+        fn look_up(self, table: &[u8; 16]) -> Self { Self(_mm512_shuffle_epi8(transmute!([*table; 4]), self.0)) }
+
+        fn add_words(self, other: Self) -> Self { Self(_mm512_add_epi32(self.0, other.0)) }
+        fn min_words(self, other: Self) -> Self { Self(_mm512_min_epi32(self.0, other.0)) }
+        fn times(self, factor: i16) -> Self {
+            Self(_mm512_madd_epi16(self.0, _mm512_set1_epi32((factor as u16).into())))
+        }
+        fn round_words(self) -> Self {
+            let bits = _mm512_castps_si512(_mm512_cvtepi32_ps(self.0));
+            let odd = _mm512_and_si512(_mm512_srli_epi32::<13>(bits), _mm512_set1_epi32(1));
+            let raised = _mm512_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0xfff)), odd);
+            Self(_mm512_cvttps_epi32(_mm512_castsi512_ps(_mm512_and_si512(raised, _mm512_set1_epi32(!0x1fff)))))
+        }
+
+        fn add(self, other: Self) -> Self { Self(_mm512_add_epi64(self.0, other.0)) }
+        fn sub(self, other: Self) -> Self { Self(_mm512_sub_epi64(self.0, other.0)) }
+        fn mul(self, other: Self) -> Self { Self(_mm512_mullo_epi64(self.0, other.0)) }
+        fn mul_low(self, other: Self) -> Self { Self(_mm512_mul_epi32(self.0, other.0)) }
+        fn shl(self, counts: Self) -> Self { Self(_mm512_sllv_epi64(self.0, counts.0)) }
+        fn shr(self, counts: Self) -> Self { Self(_mm512_srlv_epi64(self.0, counts.0)) }
     }
 }
 
@@ -51,29 +131,4 @@ pub fn field_dot(elements: &[u64], values: &[i64]) -> u64 {
         }
     }
     field::reduce(total)
-}
-
-/// `Σ round(wᵢ · 2^24) · xᵢ` modulo 2^64, over whole runs of 16. `widen` reads such a run of weights.
-#[inline]
-#[target_feature(enable = "avx512f,avx512dq")]
-fn grid_dot<const SIZE: usize>(weights: &[u8], input: &[i64], widen: impl Fn([u8; SIZE]) -> __m512) -> i64 {
-    let mut sum = _mm512_setzero_si512();
-    for (&run, &input) in weights.as_chunks().0.iter().zip(input.as_chunks::<16>().0) {
-        let halves: [__m256; 2] = transmute!(_mm512_mul_ps(widen(run), _mm512_set1_ps((1 << WEIGHT_EXPONENT) as f32)));
-        let input: [__m512i; 2] = transmute!(input);
-        let term = |half: usize| _mm512_mullo_epi64(_mm512_cvtps_epi64(halves[half]), input[half]);
-        sum = _mm512_add_epi64(sum, _mm512_add_epi64(term(0), term(1)));
-    }
-    _mm512_reduce_add_epi64(sum)
-}
-
-#[target_feature(enable = "avx512f,avx512dq")]
-pub fn float_dot(format: FloatFormat, weights: &[u8], input: &[i64]) -> i64 {
-    match format {
-        FloatFormat::F32 => grid_dot::<64>(weights, input, |run| transmute!(run)),
-        FloatFormat::F16 => grid_dot::<32>(weights, input, |run| _mm512_cvtph_ps(transmute!(run))),
-        FloatFormat::BF16 => grid_dot::<32>(weights, input, |run| {
-            transmute!(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(transmute!(run))))
-        }),
-    }
 }

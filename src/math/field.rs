@@ -1,6 +1,8 @@
 //! The field of integers modulo 2^61 − 1, in which Freivalds' check runs.
 
 use super::vectorised;
+#[cfg(target_arch = "x86_64")]
+use super::{Isa, avx2, avx512};
 
 /// The modulus.
 pub const P: u64 = (1 << 61) - 1;
@@ -26,14 +28,17 @@ pub fn lift(value: i64) -> u64 {
 pub fn dot(elements: &[u64], values: &[i64]) -> u64 {
     assert_eq!(elements.len(), values.len());
     #[cfg(target_arch = "x86_64")]
-    if super::Isa::current() == super::Isa::Avx512 {
+    match Isa::current() {
         // SAFETY: `current` names only what the CPU has.
-        return unsafe { super::avx512::field_dot(elements, values) };
+        Isa::Avx512 => return unsafe { avx512::field_dot(elements, values) },
+        // SAFETY: as above.
+        Isa::Avx2 => return unsafe { avx2::field_dot(elements, values) },
+        Isa::Portable => {}
     }
     dot_scalar(elements, values)
 }
 
-/// [`dot`] on the 64-bit multiplier, which no vector unit short of IFMA beats.
+/// [`dot`] on the 64-bit multiplier. Vectors of two lanes would need ten operations for each term.
 pub(super) fn dot_scalar(elements: &[u64], values: &[i64]) -> u64 {
     // 64 terms below 2^122 fit in 128 bits.
     let partial_sums = elements.chunks(64).zip(values.chunks(64)).map(|(elements, values)| {
@@ -46,6 +51,21 @@ vectorised! {
     /// Whether every value is strictly within ±[`PRODUCT_LIMIT`].
     pub fn in_range(values: &[i64]) -> bool {
         values.iter().fold(0, |all, value| all | value.unsigned_abs()) < PRODUCT_LIMIT
+    }
+}
+
+vectorised! {
+    /// For each value within ±[`P`], a number that is congruent to `element` times it, as its low and high 32 bits.
+    pub fn multiples(element: u64, values: &[i64], limbs: &mut [[u32; 2]]) {
+        let split = |number: u64| (number & 0xffff_ffff, number >> 32);
+        let (a_low, a_high) = split(element);
+        for (limbs, &value) in limbs.iter_mut().zip(values) {
+            let (b_low, b_high) = split(P.wrapping_add_signed(value));
+            let (low, middle, high) = (a_low * b_low, a_low * b_high + a_high * b_low, a_high * b_high);
+            // What reaches bit 61 comes back in at bit 0.
+            let sum = (low & P) + (low >> 61) + (middle << 32 & P) + (middle >> 29) + (high << 3);
+            *limbs = zerocopy::transmute!(sum);
+        }
     }
 }
 

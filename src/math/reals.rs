@@ -13,6 +13,12 @@ pub enum FloatFormat {
 }
 
 impl FloatFormat {
+    /// Bytes in a float.
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        if self == Self::F32 { 4 } else { 2 }
+    }
+
     /// Calls `visit` with each weight of a row, and the item that goes with it.
     #[inline(always)]
     pub fn for_each<T>(self, row: &[u8], items: impl Iterator<Item = T>, mut visit: impl FnMut(f64, T)) {
@@ -36,20 +42,35 @@ pub fn on_grid(weight: f64) -> i64 {
     float::round_to_int(if weight.abs() < 65536.0 { weight } else { 65536.0 } * float::power_of_two(WEIGHT_EXPONENT))
 }
 
-/// The dot product of a row on the grid with an input, modulo 2^64. No weight may be too large.
-pub fn float_dot(format: FloatFormat, row: &[u8], input: &[i64]) -> i64 {
-    #[cfg(target_arch = "x86_64")]
-    if super::Isa::current() == super::Isa::Avx512 && input.len().is_multiple_of(16) {
-        // SAFETY: `current` names only what the CPU has.
-        return unsafe { super::avx512::float_dot(format, row, input) };
+vectorised! {
+    /// Gives each weight of a row its point of the grid.
+    pub fn put_on_grid(format: FloatFormat, row: &[u8], weights: &mut [i64]) {
+        format.for_each(row, weights.iter_mut(), #[inline(always)] |value, weight| *weight = on_grid(value));
     }
-    plain_dot(format, row, input)
 }
 
 vectorised! {
-    fn plain_dot(format: FloatFormat, row: &[u8], input: &[i64]) -> i64 {
-        let mut sum = 0_i64;
-        format.for_each(row, input.iter(), #[inline(always)] |weight, &x| sum = sum.wrapping_add(on_grid(weight).wrapping_mul(x)));
-        sum
+    /// The Euclidean norm of a row on the grid. `scratch` has room for its weights.
+    pub fn float_norm(format: FloatFormat, row: &[u8], scratch: &mut [i64]) -> f64 {
+        put_on_grid(format, row, scratch);
+        let squares = float::sum_of(scratch, scratch, |weight, _| weight as f64 * weight as f64);
+        squares.sqrt() * float::power_of_two(-WEIGHT_EXPONENT)
     }
+}
+
+/// An `f16` in units of 2^-24, as a mantissa and how far that is shifted left. Infinity and NaN make 2^40 or more.
+#[inline(always)]
+pub fn split_half(bits: u16) -> (i16, i64) {
+    /// For each sign and exponent: the bits of a mantissa of zero, the sign and the shift.
+    static RANGES: [(u16, i16, i64); 64] = {
+        let (mut table, mut top) = ([(0, 0, 0); 64], 0);
+        while top < 64 {
+            let shift = (top as u16 & 31).saturating_sub(1);
+            table[top] = ((top as u16 & 32 | shift) << 10, if top < 32 { 1 } else { -1 }, shift as i64);
+            top += 1;
+        }
+        table
+    };
+    let (zero, sign, shift) = RANGES[usize::from(bits >> 10)];
+    ((bits - zero) as i16 * sign, shift)
 }

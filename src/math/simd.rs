@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 pub enum Isa {
     /// The target's baseline, which on 64-bit Arm includes NEON.
     Portable,
-    /// AVX2.
+    /// AVX2 and F16C.
     Avx2,
     /// AVX-512 with VNNI and IFMA: Ice Lake, Zen 4 and later.
     Avx512,
@@ -27,7 +27,7 @@ impl Isa {
             if wide && has!("avx512vnni") && has!("avx512ifma") {
                 return Self::Avx512;
             }
-            if has!("avx2") {
+            if has!("avx2") && has!("f16c") {
                 return Self::Avx2;
             }
         }

@@ -1,296 +1,274 @@
-//! The blocks of each quantised type, unpacked to one form.
+//! The blocks of each quantised type, read as a [`Strip`].
 
-use super::quant::{WeightType, half_on_grid};
-use crate::math::codes::{GROUP, STRIDE, look_up};
+use super::quant::WeightType;
+use super::strip::{Factors, Offsets, STRIP, Strip};
 use crate::math::grid::WEIGHT_EXPONENT;
+use crate::math::vector::{EACH_BYTE, Vector, at};
+use zerocopy::transmute;
+
+/// How a type lays out its blocks.
+pub trait Blocks {
+    /// Every code is below 2^this.
+    const CODE_BITS: u32;
+    /// Bytes in a strip.
+    const BYTES: usize;
+
+    /// Reads that many bytes.
+    fn read<V: Vector>(bytes: &[u8]) -> Strip<V>;
+}
+
+/// Work on rows of any quantised type.
+pub trait Pass {
+    fn run<B: Blocks>(self);
+}
+
+/// The most bytes in a strip.
+pub const MAX_BYTES: usize = WeightType::Q8_0.row_bytes(STRIP);
+
+/// Makes each type's [`Blocks`] from the bits of its codes and the expression that reads a strip.
+macro_rules! layouts {
+    ($($kind:ident, $bits:literal bits: |$bytes:pat_param| $read:expr;)+) => {
+        /// Runs a pass on a type that has codes.
+        pub fn run(kind: WeightType, pass: impl Pass) {
+            match kind {
+                WeightType::F32 | WeightType::F16 | WeightType::BF16 => unreachable!("floats have no codes"),
+                $(WeightType::$kind => {
+                    struct Layout;
+                    impl Blocks for Layout {
+                        const CODE_BITS: u32 = $bits;
+                        const BYTES: usize = WeightType::$kind.row_bytes(STRIP);
+
+                        #[inline(always)]
+                        fn read<V: Vector>(bytes: &[u8]) -> Strip<V> {
+                            let $bytes = &bytes[..Self::BYTES];
+                            $read
+                        }
+                    }
+                    pass.run::<Layout>()
+                })+
+            }
+        }
+    };
+}
+
+layouts! {
+    Q4_0, 4 bits: |bytes| biased(bytes, nibbles(bytes, 18, 2), 8);
+    Q5_0, 5 bits: |bytes| biased(bytes, five_bits(bytes, 22, 2), 16);
+    Q4_1, 4 bits: |bytes| shifted(bytes, nibbles(bytes, 20, 4));
+    Q5_1, 5 bits: |bytes| shifted(bytes, five_bits(bytes, 24, 4));
+    Q8_0, 8 bits: |bytes| biased(bytes, signed_bytes(bytes, 34, 2), 128);
+    IQ4_NL, 8 bits: |bytes| biased(bytes, look_up(nibbles(bytes, 18, 2), &NONLINEAR), 128);
+    MXFP4, 8 bits: |bytes| minifloats(bytes);
+    I8, 8 bits: |bytes| integers(bytes);
+    Q2_K, 2 bits: |block| two_bit_block(block);
+    Q3_K, 3 bits: |block| three_bit_block(block);
+    Q4_K, 4 bits: |block| block_with_minimum(block, false);
+    Q5_K, 5 bits: |block| block_with_minimum(block, true);
+    Q6_K, 6 bits: |block| six_bit_block(block);
+    IQ4_XS, 8 bits: |block| nonlinear_block(block);
+}
+
+/// An array of an expression's value at each index. A closure would not get its caller's instruction set.
+macro_rules! each {
+    ($index:ident in [$($value:literal),+] => $body:expr) => {
+        [$({
+            let $index: usize = $value;
+            $body
+        }),+]
+    };
+}
 
 /// The levels that the codes of IQ4_NL and IQ4_XS stand for.
-const NONLINEAR: [u8; 16] = biased([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
+const NONLINEAR: [u8; 16] = unsigned([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
 /// Twice the values of a 4-bit float.
-const MINIFLOATS: [u8; 16] = biased([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
+const MINIFLOATS: [u8; 16] = unsigned([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
 
-const fn biased(levels: [i8; 16]) -> [u8; 16] {
-    (u128::from_le_bytes(zerocopy::transmute!(levels)) ^ u128::from_le_bytes([0x80; 16])).to_le_bytes()
+const fn unsigned(levels: [i8; 16]) -> [u8; 16] {
+    (u128::from_le_bytes(transmute!(levels)) ^ u128::from_le_bytes([0x80; 16])).to_le_bytes()
 }
 
 /// The power of two that the first byte of an MXFP4 block gives its doubled values.
-#[inline(always)]
-pub fn minifloat_exponent(block: &[u8]) -> i64 {
-    i64::from(block[0]) - 128
+pub const fn minifloat_exponent(block: &[u8]) -> i64 {
+    block[0] as i64 - 128
 }
 
-/// A quantised row in the one form that all the types share: weight = scale · code − offset, with a scale and an
-/// offset for each [`GROUP`]. Zeros pad it to a multiple of [`STRIDE`].
-pub struct Unpacked {
-    /// One for each weight.
-    pub codes: Vec<u8>,
-    /// One for each group.
-    pub scales: Vec<i64>,
-    /// One for each group.
-    pub offsets: Vec<i64>,
-    halves: Vec<[u8; 2]>,
-}
-
-impl Unpacked {
-    /// Room for a row.
-    pub fn new(columns: usize) -> Self {
-        let groups = columns.next_multiple_of(STRIDE) / GROUP;
-        Self {
-            codes: vec![0; groups * GROUP],
-            scales: vec![0; groups],
-            offsets: vec![0; groups],
-            halves: vec![[0; 2]; groups],
-        }
-    }
-
-    /// Takes in a row of any type that has codes.
-    #[inline(always)]
-    pub fn unpack(&mut self, kind: WeightType, row: &[u8]) {
-        let five_bits = |bytes: &[u8], i: usize| nibbles(&bytes[4..], i) | FIFTH_BITS[usize::from(bytes[i])];
-        match kind {
-            WeightType::F32 | WeightType::F16 | WeightType::BF16 => unreachable!("floats have no codes"),
-            WeightType::Q8_0 => {
-                self.biased_blocks::<34>(row, 7, |block, i| word(block, 2 + 8 * i) ^ (0x80 * EACH_BYTE))
-            }
-            WeightType::Q4_0 => self.biased_blocks::<18>(row, 3, |block, i| nibbles(&block[2..], i)),
-            WeightType::Q5_0 => self.biased_blocks::<22>(row, 4, |block, i| five_bits(&block[2..], i)),
-            WeightType::Q4_1 => self.shifted_blocks::<20>(row, |block, i| nibbles(&block[4..], i)),
-            WeightType::Q5_1 => self.shifted_blocks::<24>(row, |block, i| five_bits(&block[4..], i)),
-            WeightType::IQ4_NL => {
-                self.biased_blocks::<18>(row, 7, |block, i| nibbles(&block[2..], i));
-                look_up(&NONLINEAR, &mut self.codes[..row.len() / 18 * 32]);
-            }
-            WeightType::MXFP4 => self.minifloat_blocks(row),
-            WeightType::I8 => {
-                self.small_blocks::<32>(row, |_| [[1, 0]; 2], |block, i| word(block, 8 * i) ^ (0x80 * EACH_BYTE));
-                self.set_scales(7, |[scale, _]| scale.into());
-            }
-            WeightType::Q2_K => self.two_bit_blocks(row),
-            WeightType::Q3_K => self.three_bit_blocks(row),
-            WeightType::IQ4_XS => self.nonlinear_blocks(row),
-            WeightType::Q4_K => self.blocks_with_minimum::<144>(row, |_, _, _| 0),
-            WeightType::Q5_K => {
-                self.blocks_with_minimum::<176>(row, |block, run, i| (word(block, 16 + 8 * i) >> run & EACH_BYTE) << 4)
-            }
-            WeightType::Q6_K => self.six_bit_blocks(row),
-        }
-    }
-
-    /// Rounds each scale and offset to the eleven bits of an `f16`, ties to even.
-    #[inline(always)]
-    pub fn round_to_halves(&mut self) {
-        for factor in self.scales.iter_mut().chain(&mut self.offsets) {
-            let bits = (*factor as f64).to_bits();
-            *factor = f64::from_bits((bits + (1 << 41) - 1 + (bits >> 42 & 1)) >> 42 << 42) as i64;
-        }
-    }
-
-    /// The weights.
-    #[inline(always)]
-    pub(super) fn decode(&self, weights: &mut [i64]) {
-        let groups = self.codes.as_chunks::<GROUP>().0.iter().zip(&self.scales).zip(&self.offsets);
-        for (weights, ((codes, &scale), &offset)) in weights.as_chunks_mut::<GROUP>().0.iter_mut().zip(groups) {
-            std::hint::black_box(());
-            for (weight, &code) in weights.iter_mut().zip(codes) {
-                *weight = scale * i64::from(code) - offset;
-            }
-        }
-    }
-
-    /// Blocks of 32. `eight` gives a quarter of a block's codes, and `factors` the bytes that stand for its two groups.
-    #[inline(always)]
-    fn small_blocks<const SIZE: usize>(
-        &mut self,
-        row: &[u8],
-        factors: impl Fn(&[u8; SIZE]) -> [[u8; 2]; 2],
-        eight: impl Fn(&[u8; SIZE], usize) -> u64,
-    ) {
-        let outputs = self.codes.as_chunks_mut::<32>().0.iter_mut().zip(self.halves.as_chunks_mut::<2>().0);
-        for (block, (codes, halves)) in blocks::<SIZE>(row).zip(outputs) {
-            *halves = factors(block);
-            *codes = zerocopy::transmute!([eight(block, 0), eight(block, 1), eight(block, 2), eight(block, 3)]);
-        }
-    }
-
-    /// Gives each group the scale that its bytes stand for, and codes that are biased by 2^`bias_bits`.
-    #[inline(always)]
-    fn set_scales(&mut self, bias_bits: u32, decode: impl Fn([u8; 2]) -> i64) {
-        for ((scale, offset), &half) in self.scales.iter_mut().zip(&mut self.offsets).zip(&self.halves) {
-            *scale = decode(half);
-            *offset = *scale << bias_bits;
-        }
-    }
-
-    /// Blocks of 32 that start with their scale.
-    #[inline(always)]
-    fn biased_blocks<const SIZE: usize>(
-        &mut self,
-        row: &[u8],
-        bias_bits: u32,
-        eight: impl Fn(&[u8; SIZE], usize) -> u64,
-    ) {
-        self.small_blocks(row, |block| [[block[0], block[1]]; 2], eight);
-        self.set_scales(bias_bits, half_on_grid);
-    }
-
-    /// Q4_1 and Q5_1: blocks of 32 that start with their scale and their lowest value.
-    #[inline(always)]
-    fn shifted_blocks<const SIZE: usize>(&mut self, row: &[u8], eight: impl Fn(&[u8; SIZE], usize) -> u64) {
-        self.small_blocks(row, |block| [[block[0], block[1]], [block[2], block[3]]], eight);
-        self.scales.iter_mut().zip(&self.halves).for_each(|(factor, &half)| *factor = half_on_grid(half));
-        for (scales, offsets) in self.scales.as_chunks_mut().0.iter_mut().zip(self.offsets.as_chunks_mut().0) {
-            let [scale, lowest] = *scales;
-            (*scales, *offsets) = ([scale; 2], [-lowest; 2]);
-        }
-    }
-
-    /// MXFP4: a power of two for each 32. One below the grid becomes 0, and one of 2^16 or more stays there.
-    #[inline(always)]
-    fn minifloat_blocks(&mut self, row: &[u8]) {
-        self.small_blocks::<17>(row, |block| [[block[0], 0]; 2], |block, i| nibbles(&block[1..], i));
-        look_up(&MINIFLOATS, &mut self.codes[..row.len() / 17 * 32]);
-        self.set_scales(7, |bytes| (1 << (minifloat_exponent(&bytes) + WEIGHT_EXPONENT + 1).clamp(0, 41)) >> 1);
-    }
-
-    #[inline(always)]
-    fn large_blocks(&mut self) -> impl Iterator<Item = (&mut [u8; 256], (&mut [i64; 16], &mut [i64; 16]))> {
-        let factors = self.scales.as_chunks_mut().0.iter_mut().zip(self.offsets.as_chunks_mut().0);
-        self.codes.as_chunks_mut().0.iter_mut().zip(factors)
-    }
-
-    /// Q4_K and Q5_K: eight runs of 32, each with a 6-bit multiplier for the scale and one for the minimum.
-    #[inline(always)]
-    fn blocks_with_minimum<const SIZE: usize>(
-        &mut self,
-        row: &[u8],
-        high_bits: impl Fn(&[u8; SIZE], usize, usize) -> u64,
-    ) {
-        for (block, (codes, (scales, offsets))) in blocks::<SIZE>(row).zip(self.large_blocks()) {
-            let word = |at: usize| word(block, at);
-            // The first four multipliers fill a word's low six bits; the rest take its top two, and a nibble.
-            let multipliers =
-                |own: u64, nibbles: u64| own & 0x3f3f_3f3f | (nibbles & 0x0f0f_0f0f | own >> 2 & 0x3030_3030) << 32;
-            let (scale, scale_by) = (half_on_grid([block[0], block[1]]), multipliers(word(4), word(12)));
-            let (minimum, minimum_by) = (half_on_grid([block[2], block[3]]), multipliers(word(8), word(12) >> 4));
-            for group in 0..16 {
-                scales[group] = scale * (scale_by >> (group / 2 * 8) & 0xff) as i64;
-                offsets[group] = minimum * (minimum_by >> (group / 2 * 8) & 0xff) as i64;
-            }
-            for (pair, codes) in codes.as_chunks_mut::<64>().0.iter_mut().enumerate() {
-                let eights: [u64; 8] = std::array::from_fn(|i| {
-                    word(SIZE - 128 + 32 * pair + i % 4 * 8) >> (i / 4 * 4) & (15 * EACH_BYTE)
-                        | high_bits(block, 2 * pair + i / 4, i % 4)
-                });
-                *codes = zerocopy::transmute!(eights);
-            }
-        }
-    }
-
-    /// Q2_K: a byte for each group, with a multiplier for the scale and one for the minimum, then the codes.
-    #[inline(always)]
-    fn two_bit_blocks(&mut self, row: &[u8]) {
-        for (block, (codes, (scales, offsets))) in blocks::<84>(row).zip(self.large_blocks()) {
-            let (scale, minimum) = (half_on_grid([block[80], block[81]]), half_on_grid([block[82], block[83]]));
-            for group in 0..16 {
-                scales[group] = scale * i64::from(block[group] & 15);
-                offsets[group] = minimum * i64::from(block[group] >> 4);
-            }
-            bit_pairs(&block[16..80], codes, |_, _| 0);
-        }
-    }
-
-    /// Q3_K: the codes' third bits, their low two, and a signed 6-bit multiplier for each group.
-    #[inline(always)]
-    fn three_bit_blocks(&mut self, row: &[u8]) {
-        for (block, (codes, (scales, offsets))) in blocks::<110>(row).zip(self.large_blocks()) {
-            let (scale, low, high) = (half_on_grid([block[108], block[109]]), word(block, 96), word(block, 100) >> 32);
-            let eight = |half: usize| {
-                let top = high >> (4 * half) & 0x0303_0303 | (high >> (4 * half + 2) & 0x0303_0303) << 32;
-                low >> (4 * half) & (15 * EACH_BYTE) | top << 4
-            };
-            let multipliers: [u8; 16] = zerocopy::transmute!([eight(0), eight(1)]);
-            for group in 0..16 {
-                scales[group] = scale * (i64::from(multipliers[group]) - 32);
-                offsets[group] = scales[group] << 2;
-            }
-            bit_pairs(&block[32..96], codes, |run, i| (word(block, 8 * i) >> run & EACH_BYTE) << 2);
-        }
-    }
-
-    /// IQ4_XS: a signed 6-bit multiplier for each run of 32, whose codes are those of IQ4_NL.
-    #[inline(always)]
-    fn nonlinear_blocks(&mut self, row: &[u8]) {
-        for (block, (codes, (scales, offsets))) in blocks::<136>(row).zip(self.large_blocks()) {
-            let (scale, header) = (half_on_grid([block[0], block[1]]), word(block, 0));
-            for group in 0..16 {
-                let multiplier = header >> (32 + group / 2 * 4) & 15 | (header >> (16 + group / 2 * 2) & 3) << 4;
-                scales[group] = scale * (multiplier as i64 - 32);
-                offsets[group] = scales[group] << 7;
-            }
-            for (codes, bytes) in codes.as_chunks_mut::<32>().0.iter_mut().zip(blocks::<16>(&block[8..])) {
-                *codes = zerocopy::transmute!([0, 1, 2, 3].map(|i| nibbles(bytes, i)));
-            }
-        }
-        look_up(&NONLINEAR, &mut self.codes);
-    }
-
-    /// Q6_K: two halves of 128, each with 64 bytes of nibbles and 32 of bit pairs, and a multiplier for each group.
-    #[inline(always)]
-    fn six_bit_blocks(&mut self, row: &[u8]) {
-        for (block, (codes, (scales, offsets))) in blocks::<210>(row).zip(self.large_blocks()) {
-            let scale = half_on_grid([block[208], block[209]]);
-            for group in 0..16 {
-                scales[group] = scale * i64::from(block[192 + group] as i8);
-                offsets[group] = scales[group] << 5;
-            }
-            let halves = block[..128].as_chunks::<64>().0.iter().zip(block[128..192].as_chunks::<32>().0);
-            for (codes, (low, high)) in codes.as_chunks_mut::<128>().0.iter_mut().zip(halves) {
-                for i in 0..32 {
-                    codes[i] = low[i] & 15 | high[i] << 4 & 0x30;
-                    codes[32 + i] = low[32 + i] & 15 | high[i] << 2 & 0x30;
-                    codes[64 + i] = low[i] >> 4 | high[i] & 0x30;
-                    codes[96 + i] = low[32 + i] >> 4 | high[i] >> 2 & 0x30;
-                }
-            }
-        }
-    }
-}
-
-const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
-
-/// For each byte, its eight bits spread out as bit 4 of eight bytes.
-static FIFTH_BITS: [u64; 256] = {
-    let (mut table, mut byte) = ([0; 256], 1);
+/// That power as an `f16`. One below the grid becomes 0, and one of 2^16 or more stays there.
+static MINIFLOAT_SCALES: [u16; 256] = {
+    let (mut table, mut byte) = ([0; 256], 0);
     while byte < 256 {
-        table[byte] = table[byte >> 1] << 8 | (byte as u64 & 1) << 4;
+        table[byte] = match minifloat_exponent(&[byte as u8]) + WEIGHT_EXPONENT {
+            ..0 => 0,
+            bit @ 0..10 => 1 << bit,
+            bit @ 10..40 => (bit as u16 - 9) << 10,
+            40.. => 31 << 10,
+        };
         byte += 1;
     }
     table
 };
 
-/// The barrier makes LLVM vectorise within a block. Across blocks it would gather single bytes.
 #[inline(always)]
-fn blocks<const SIZE: usize>(row: &[u8]) -> impl Iterator<Item = &[u8; SIZE]> {
-    row.as_chunks().0.iter().inspect(|_| std::hint::black_box(()))
+fn half(bytes: &[u8], start: usize) -> u16 {
+    u16::from_le_bytes(*at(bytes, start))
 }
 
 #[inline(always)]
-fn word(bytes: &[u8], at: usize) -> u64 {
-    u64::from_le_bytes(bytes[at..at + 8].as_chunks().0[0])
+fn word(bytes: &[u8], start: usize) -> u64 {
+    u32::from_le_bytes(*at(bytes, start)).into()
 }
 
-/// Spreads 64 bytes over eight runs of 32 codes: each half holds four runs, two bits to a run. `high` gives the other
-/// bits of a quarter of a run.
+/// The same 32 bytes for both runs of a vector.
 #[inline(always)]
-fn bit_pairs(bytes: &[u8], codes: &mut [u8; 256], high: impl Fn(usize, usize) -> u64) {
-    for (run, codes) in codes.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-        let eight = |i: usize| word(bytes, run / 4 * 32 + 8 * i) >> (run % 4 * 2) & (3 * EACH_BYTE) | high(run, i);
-        *codes = zerocopy::transmute!([eight(0), eight(1), eight(2), eight(3)]);
+fn twice<V: Vector>(bytes: &[u8], start: usize) -> V {
+    V::from_halves([at(bytes, start); 2])
+}
+
+/// Moves `width` bits of each byte to bit `to`, and clears the others. They come from one place in each group: all
+/// below `to`, or none.
+#[inline(always)]
+fn group_field<V: Vector>(bytes: V, from: [usize; 4], width: usize, to: usize) -> V {
+    let counts = V::from_lanes(each!(lane in [0, 1, 2, 3, 4, 5, 6, 7] => from[lane / 2].abs_diff(to) as i64));
+    let moved = if from[0] < to { bytes.shl(counts) } else { bytes.shr(counts) };
+    moved.and(V::splat(((((1 << width) - 1) << to) * EACH_BYTE) as i64))
+}
+
+/// The same from one place in each run.
+#[inline(always)]
+fn field<V: Vector>(bytes: V, [first, second]: [usize; 2], width: usize, to: usize) -> V {
+    group_field(bytes, [first, first, second, second], width, to)
+}
+
+/// Eight runs of 16 bytes, `step` apart. The low nibbles of each come first.
+#[inline(always)]
+fn nibbles<V: Vector>(bytes: &[u8], step: usize, start: usize) -> [V; 4] {
+    each!(pair in [0, 1, 2, 3] => {
+        let start = start + 2 * pair * step;
+        group_field(V::from_repeated([at(bytes, start), at(bytes, start + step)]), [0, 4, 0, 4], 4, 0)
+    })
+}
+
+/// The same, each after four bytes that hold its fifth bits.
+#[inline(always)]
+fn five_bits<V: Vector>(bytes: &[u8], step: usize, start: usize) -> [V; 4] {
+    let low = nibbles::<V>(bytes, step, start + 4);
+    each!(pair in [0, 1, 2, 3] => {
+        let start = start + 2 * pair * step;
+        low[pair].or(V::from_bits(word(bytes, start) | word(bytes, start + step) << 32, 16))
+    })
+}
+
+/// Eight runs of 32 signed bytes, `step` apart.
+#[inline(always)]
+fn signed_bytes<V: Vector>(bytes: &[u8], step: usize, start: usize) -> [V; 4] {
+    each!(pair in [0, 1, 2, 3] => {
+        let start = start + 2 * pair * step;
+        V::from_halves([at(bytes, start), at(bytes, start + step)]).xor(V::splat((0x80 * EACH_BYTE) as i64))
+    })
+}
+
+/// 64 bytes, of which each half holds four runs, two bits to a run.
+#[inline(always)]
+fn bit_pairs<V: Vector>(bytes: &[u8]) -> [V; 4] {
+    each!(pair in [0, 1, 2, 3] => field(twice(bytes, pair / 2 * 32), [pair % 2 * 4, pair % 2 * 4 + 2], 2, 0))
+}
+
+/// Adds bit `to` to the codes, from 32 bytes that hold one bit of each run.
+#[inline(always)]
+fn with_top_bits<V: Vector>(codes: [V; 4], bytes: &[u8], to: usize) -> [V; 4] {
+    each!(pair in [0, 1, 2, 3] => codes[pair].or(field(twice(bytes, 0), [2 * pair, 2 * pair + 1], 1, to)))
+}
+
+#[inline(always)]
+fn look_up<V: Vector>(codes: [V; 4], table: &[u8; 16]) -> [V; 4] {
+    each!(pair in [0, 1, 2, 3] => codes[pair].look_up(table))
+}
+
+/// The `f16` at one place in each of eight blocks.
+#[inline(always)]
+fn halves(blocks: &[u8], start: usize) -> [u16; 8] {
+    each!(block in [0, 1, 2, 3, 4, 5, 6, 7] => half(blocks, block * (blocks.len() / 8) + start))
+}
+
+/// Blocks of 32 that start with their scale.
+#[inline(always)]
+fn biased<V: Vector>(blocks: &[u8], codes: [V; 4], zero: i16) -> Strip<V> {
+    Strip { codes, scales: Factors::halves(halves(blocks, 0)), offsets: Offsets::Zero(zero) }
+}
+
+/// Q4_1 and Q5_1: blocks of 32 that start with their scale and their lowest value.
+#[inline(always)]
+fn shifted<V: Vector>(blocks: &[u8], codes: [V; 4]) -> Strip<V> {
+    let offsets = Offsets::Own(Factors::halves(halves(blocks, 2)).negated());
+    Strip { codes, scales: Factors::halves(halves(blocks, 0)), offsets }
+}
+
+/// MXFP4: a power of two for each 32.
+#[inline(always)]
+fn minifloats<V: Vector>(blocks: &[u8]) -> Strip<V> {
+    let scales = each!(block in [0, 1, 2, 3, 4, 5, 6, 7] => MINIFLOAT_SCALES[usize::from(blocks[17 * block])]);
+    let codes = look_up(nibbles(blocks, 17, 1), &MINIFLOATS);
+    Strip { codes, scales: Factors::halves(scales), offsets: Offsets::Zero(128) }
+}
+
+/// I8, whose scale is one step of the grid: the smallest `f16`.
+#[inline(always)]
+fn integers<V: Vector>(bytes: &[u8]) -> Strip<V> {
+    Strip { codes: signed_bytes(bytes, 32, 0), scales: Factors::halves([1; 8]), offsets: Offsets::Zero(128) }
+}
+
+/// Q2_K: a byte for each group, with a multiplier for the scale and one for the minimum, then the codes.
+#[inline(always)]
+fn two_bit_block<V: Vector>(block: &[u8]) -> Strip<V> {
+    let (both, nibble) = (V::words(transmute!(*at::<16>(block, 0))), V::splat(15 << 32 | 15));
+    Strip {
+        codes: bit_pairs(&block[16..]),
+        scales: Factors::for_groups(half(block, 80), both.and(nibble)),
+        offsets: Offsets::Own(Factors::for_groups(half(block, 82), both.shr(V::splat(4)).and(nibble))),
     }
 }
 
-/// Quarter `i` of the 32 nibbles in 16 bytes, where the low ones come first.
+/// Q3_K: the codes' third bits, their low two, and a 6-bit multiplier for each group, in which 32 stands for zero.
 #[inline(always)]
-fn nibbles(bytes: &[u8], i: usize) -> u64 {
-    word(bytes, i % 2 * 8) >> (i / 2 * 4) & (15 * EACH_BYTE)
+fn three_bit_block<V: Vector>(block: &[u8]) -> Strip<V> {
+    let (low, high) = (u64::from_le_bytes(*at(block, 96)), word(block, 104));
+    let tops = high | high >> 2 << 32;
+    let bytes = each!(i in [0, 1] => low >> (4 * i) & (15 * EACH_BYTE) | (tops >> (4 * i) & (3 * EACH_BYTE)) << 4);
+    let multipliers = V::words(transmute!(bytes)).add_words(V::words([-32; 16]));
+    let codes = with_top_bits(bit_pairs(&block[32..]), block, 2);
+    Strip { codes, scales: Factors::for_groups(half(block, 108), multipliers), offsets: Offsets::Zero(4) }
+}
+
+/// Q4_K and Q5_K: each run has a 6-bit multiplier for the scale and one for the minimum.
+#[inline(always)]
+fn block_with_minimum<V: Vector>(block: &[u8], has_fifth_bits: bool) -> Strip<V> {
+    let low = each!(pair in [0, 1, 2, 3] => field(twice(block, block.len() - 128 + 32 * pair), [0, 4], 4, 0));
+    let [scales, minimums] = each!(i in [0, 1] => {
+        // The first four multipliers fill a word's low six bits; the rest take its top two, and a nibble.
+        let (own, nibbles) = (word(block, 4 + 4 * i), word(block, 12) >> (4 * i));
+        let multipliers = own & 0x3f3f_3f3f | (nibbles & 0x0f0f_0f0f | own >> 2 & 0x3030_3030) << 32;
+        Factors::for_runs(half(block, 2 * i), V::lanes(transmute!(multipliers)))
+    });
+    let codes = if has_fifth_bits { with_top_bits(low, &block[16..], 4) } else { low };
+    Strip { codes, scales, offsets: Offsets::Own(minimums) }
+}
+
+/// Q6_K: two halves of 128, each with 64 bytes of nibbles and 32 of bit pairs, and a multiplier for each group.
+#[inline(always)]
+fn six_bit_block<V: Vector>(block: &[u8]) -> Strip<V> {
+    let codes = each!(pair in [0, 1, 2, 3] => {
+        let (low, high, from) = (V::new(*at(block, pair / 2 * 64)), twice(block, 128 + pair / 2 * 32), pair % 2 * 4);
+        field(low, [from; 2], 4, 0).or(field(high, [from, from + 2], 2, 4))
+    });
+    let scales = Factors::for_groups(half(block, 208), V::words(transmute!(*at::<16>(block, 192))));
+    Strip { codes, scales, offsets: Offsets::Zero(32) }
+}
+
+/// IQ4_XS: the codes of IQ4_NL, and a 6-bit multiplier for each run, in which 32 stands for zero.
+#[inline(always)]
+fn nonlinear_block<V: Vector>(block: &[u8]) -> Strip<V> {
+    let low = V::splat(word(block, 4) as i64).shr(V::from_lanes([0, 4, 8, 12, 16, 20, 24, 28]));
+    let high = V::splat(i64::from(half(block, 2)) << 4).shr(V::from_lanes([0, 2, 4, 6, 8, 10, 12, 14]));
+    let multipliers = low.and(V::splat(15)).or(high.and(V::splat(0x30))).sub(V::splat(32));
+    let codes = look_up(nibbles(block, 16, 8), &NONLINEAR);
+    Strip { codes, scales: Factors::for_runs(half(block, 0), multipliers), offsets: Offsets::Zero(128) }
 }

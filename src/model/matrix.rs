@@ -1,11 +1,13 @@
 //! The passes over one matrix of weights: exact products, row norms, and the fold for a key.
 
 use super::blocks::minifloat_exponent;
-use super::quant::{Fold, Unpacked, WeightType, decode_for_fold, decode_row};
-use crate::math::codes::{GROUP, STRIDE, group_dots};
-use crate::math::field::{self, RowSum};
+use super::float_product::FloatInput;
+use super::quant::{Fold, WeightType};
+use super::unpacked::Unpacked;
+use super::{fold, product};
+use crate::math::field;
 use crate::math::grid::{GridInput, WEIGHT_EXPONENT};
-use crate::math::reals::float_dot;
+use crate::math::reals::{float_norm, put_on_grid};
 use crate::math::{float, vectorised};
 use rayon::prelude::*;
 
@@ -21,27 +23,6 @@ pub struct WeightMatrix<'a> {
     pub columns: usize,
     /// Whole rows.
     pub bytes: &'a [u8],
-}
-
-/// An input in the padded, group-by-group form of an [`Unpacked`] row.
-struct Groups {
-    codes: Vec<i8>,
-    scales: Vec<i64>,
-    /// What each group's offset is multiplied by. The two groups of a block that has an excess share their offset.
-    sums: Vec<i64>,
-    half_weights: bool,
-}
-
-impl Groups {
-    fn new(input: &GridInput) -> Self {
-        let mut codes = input.codes.clone();
-        codes.resize(codes.len().next_multiple_of(STRIDE), 0);
-        let per_block = input.codes.len() / GROUP / input.scales.len();
-        let scales = input.scales.iter().flat_map(|&scale| std::iter::repeat_n(scale, per_block)).collect();
-        let mut sums: Vec<i64> = input.values.chunks(GROUP).map(|group| group.iter().sum()).collect();
-        sums.iter_mut().step_by(per_block).zip(&input.excess).for_each(|(sum, excess)| *sum += excess);
-        Self { codes, scales, sums, half_weights: input.half_weights }
-    }
 }
 
 impl<'a> WeightMatrix<'a> {
@@ -65,7 +46,12 @@ impl<'a> WeightMatrix<'a> {
     pub fn for_each_row(&self, mut visit: impl FnMut(usize, &[i64])) {
         let (mut scratch, mut weights) = (Unpacked::new(self.columns), vec![0; self.columns]);
         for (index, row) in self.bytes.chunks_exact(self.row_bytes()).enumerate() {
-            decode_row(self.kind, row, &mut scratch, &mut weights);
+            if let Some(format) = self.kind.float_format() {
+                put_on_grid(format, row, &mut weights);
+            } else {
+                scratch.unpack(self.kind, row, false);
+                scratch.decode(&mut weights);
+            }
             visit(index, &weights);
         }
     }
@@ -77,7 +63,7 @@ impl<'a> WeightMatrix<'a> {
             format.for_each(row, values.iter_mut(), |weight, value| *value = weight);
         } else if kind == WeightType::MXFP4 {
             let mut unpacked = Unpacked::new(self.columns);
-            unpacked.unpack(kind, row);
+            unpacked.unpack(kind, row, false);
             for ((values, codes), block) in
                 values.chunks_mut(32).zip(unpacked.codes.chunks(32)).zip(row.chunks(kind.block().1))
             {
@@ -111,14 +97,11 @@ impl<'a> WeightMatrix<'a> {
     pub fn multiply(self, input: &GridInput, products: &mut [i64]) {
         let tasks = self.tasks(TASK_BYTES.div_ceil(self.row_bytes()), products);
         if let Some(format) = self.kind.float_format() {
-            tasks.for_each(|(part, products)| {
-                for (index, product) in products.iter_mut().enumerate() {
-                    *product = float_dot(format, part.row(index), &input.values);
-                }
-            });
+            let input = FloatInput::new(&input.values);
+            tasks.for_each(|(part, products)| input.multiply(format, part.bytes, products));
         } else {
-            let groups = Groups::new(input);
-            tasks.for_each(|(part, products)| multiply_codes(&part, &groups, products));
+            let input = product::Input::new(input);
+            tasks.for_each(|(part, products)| input.multiply(part, products));
         }
     }
 
@@ -127,10 +110,16 @@ impl<'a> WeightMatrix<'a> {
     pub fn row_norms(self) -> Vec<f64> {
         let mut norms = vec![0.0; self.bytes.len() / self.row_bytes()];
         self.tasks(TASK_BYTES.div_ceil(self.row_bytes()), &mut norms).for_each(|(part, norms)| {
-            let (mut scratch, mut weights) = (Unpacked::new(self.columns), vec![0; self.columns]);
-            for (row, result) in part.bytes.chunks_exact(self.row_bytes()).zip(norms) {
-                decode_row(self.kind, row, &mut scratch, &mut weights);
-                *result = norm(&weights, &scratch.offsets);
+            let rows = part.bytes.chunks_exact(self.row_bytes()).zip(norms);
+            if let Some(format) = self.kind.float_format() {
+                let mut scratch = vec![0; self.columns];
+                rows.for_each(|(row, norm)| *norm = float_norm(format, row, &mut scratch));
+            } else {
+                let mut scratch = Unpacked::new(self.columns);
+                for (row, norm) in rows {
+                    scratch.unpack(self.kind, row, false);
+                    *norm = scratch.norm();
+                }
             }
         });
         norms
@@ -139,15 +128,8 @@ impl<'a> WeightMatrix<'a> {
     /// Adds `rᵀW` to `total`, in the field.
     pub fn fold_into(self, fold: Fold, r: &[u64], total: &mut [u64]) {
         let count = r.len().div_ceil(rayon::current_num_threads());
-        let parts = self.bytes.par_chunks(count * self.row_bytes()).zip(r.par_chunks(count)).map(|(bytes, r)| {
-            let (mut sum, mut entries) = (RowSum::new(fold.length()), vec![0; fold.length()]);
-            let mut scratch = Unpacked::new(self.columns);
-            for (row, &r) in bytes.chunks_exact(self.row_bytes()).zip(r) {
-                decode_for_fold(self.kind, fold, row, &mut scratch, &mut entries);
-                sum.add(r, &entries);
-            }
-            sum.finish()
-        });
+        let parts = self.bytes.par_chunks(count * self.row_bytes()).zip(r.par_chunks(count));
+        let parts = parts.map(|(bytes, r)| fold::sum_rows(Self { bytes, ..self }, fold, r));
         for part in parts.collect::<Vec<_>>() {
             for (total, part) in total.iter_mut().zip(part) {
                 *total = field::reduce((*total + part).into());
@@ -157,38 +139,8 @@ impl<'a> WeightMatrix<'a> {
 }
 
 vectorised! {
-    fn norm(weights: &[i64], offsets: &[i64]) -> f64 {
-        if offsets.iter().fold(0, |all, offset| all | offset.unsigned_abs()) >> RowSum::ENTRY_BITS != 0 {
-            return f64::INFINITY;
-        }
-        let squares = float::sum_of(weights, weights, |weight, _| weight as f64 * weight as f64);
-        squares.sqrt() * float::power_of_two(-WEIGHT_EXPONENT)
-    }
-}
-
-vectorised! {
     fn squared_distance(values: &[f64], weights: &[i64]) -> f64 {
         let moved = |value: f64, weight: i64| value - weight as f64 * float::power_of_two(-WEIGHT_EXPONENT);
         float::sum_of(values, weights, |value, weight| moved(value, weight) * moved(value, weight))
-    }
-}
-
-vectorised! {
-    /// Terms may wrap: the grid keeps the whole sum in range, and that is all that counts modulo 2^64.
-    fn multiply_codes(matrix: &WeightMatrix, input: &Groups, products: &mut [i64]) {
-        let mut row = Unpacked::new(matrix.columns);
-        let mut dots = vec![0; row.scales.len()];
-        for (product, bytes) in products.iter_mut().zip(matrix.bytes.chunks_exact(matrix.row_bytes())) {
-            row.unpack(matrix.kind, bytes);
-            if input.half_weights {
-                row.round_to_halves();
-            }
-            group_dots(&row.codes, &input.codes, &mut dots);
-            let groups = row.scales.iter().zip(&dots).zip(&input.scales).zip(row.offsets.iter().zip(&input.sums));
-            let terms = groups.map(|(((&scale, &dot), &input_scale), (&offset, &sum))| {
-                scale.wrapping_mul(dot.into()).wrapping_mul(input_scale).wrapping_sub(offset.wrapping_mul(sum))
-            });
-            *product = terms.fold(0, i64::wrapping_add);
-        }
     }
 }

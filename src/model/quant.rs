@@ -1,9 +1,6 @@
 //! The weight types, decoded to integers on the grid of 2^-24.
 
-pub use super::blocks::Unpacked;
-use crate::math::codes::GROUP;
-use crate::math::reals::{FloatFormat, on_grid};
-use crate::math::vectorised;
+use crate::math::reals::{FloatFormat, split_half};
 use borsh::{BorshDeserialize, BorshSerialize};
 
 /// How a matrix is stored. The discriminants are ggml's.
@@ -90,38 +87,8 @@ impl WeightType {
 /// An `f16` in units of 2^-24. Infinity and NaN come out at 2^40 or more.
 #[inline(always)]
 pub fn half_on_grid(bytes: [u8; 2]) -> i64 {
-    let bits = i64::from(u16::from_le_bytes(bytes));
-    let shift = (bits >> 10 & 31).max(1) - 1;
-    let magnitude = ((bits & 0x7fff) - (shift << 10)) << shift;
-    if bits & 0x8000 == 0 { magnitude } else { -magnitude }
-}
-
-vectorised! {
-    /// Decodes a row of any type into `weights`, in units of 2^-24.
-    pub fn decode_row(kind: WeightType, row: &[u8], scratch: &mut Unpacked, weights: &mut [i64]) {
-        if let Some(format) = kind.float_format() {
-            return format.for_each(row, weights.iter_mut(), #[inline(always)] |value, weight| *weight = on_grid(value));
-        }
-        scratch.unpack(kind, row);
-        scratch.decode(weights);
-    }
-}
-
-vectorised! {
-    /// Decodes a row into the entries of a [`Fold`].
-    pub fn decode_for_fold(kind: WeightType, fold: Fold, row: &[u8], scratch: &mut Unpacked, entries: &mut [i64]) {
-        decode_row(kind, row, scratch, &mut entries[..fold.columns]);
-        for (index, part) in entries.chunks_mut(fold.part_length()).enumerate() {
-            let (weights, offsets) = part.split_at_mut(fold.columns);
-            if index > 0 {
-                scratch.round_to_halves();
-                scratch.decode(weights);
-            }
-            for (entry, offset) in offsets.iter_mut().zip(scratch.offsets.iter().step_by(32 / GROUP)) {
-                *entry = -offset;
-            }
-        }
-    }
+    let (mantissa, shift) = split_half(u16::from_le_bytes(bytes));
+    i64::from(mantissa) << shift
 }
 
 /// What a key sums up for each row: the weights, and for a kernel that takes block sums the negated offset of each 32.

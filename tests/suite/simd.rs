@@ -4,7 +4,8 @@ use crate::support::*;
 use commitllm::math::field::{self, P};
 use commitllm::math::grid::{GridInput, Operand};
 use commitllm::math::{Isa, float};
-use commitllm::model::Model;
+use commitllm::model::quant::{Fold, WeightType};
+use commitllm::model::{Model, WeightMatrix};
 use commitllm::replay::{CacheType, Format, Layout, Profile, Rounding};
 use commitllm::spec::{Language, Request, Route, Sampler};
 use commitllm::verifier::{Key, Outcome, Verifier};
@@ -108,6 +109,113 @@ fn exact_products_of(model: &Model) {
                 products[row].into()
             );
         });
+    }
+}
+
+/// Every type, in rows that end within a strip of 256 weights if its blocks allow that, and in rows that do not.
+fn shapes() -> impl Iterator<Item = (WeightType, usize)> {
+    let all = gguf_types().chain([WeightType::I8]).flat_map(|kind| [24, 32, 576, 768].map(|columns| (kind, columns)));
+    all.filter(|(kind, columns)| columns % kind.block().0 == 0)
+}
+
+/// Rows of random blocks, each with a norm below the limit. They fill more than one reduction of a fold.
+fn noise(kind: WeightType, columns: usize, limit: f64, random: &mut Random) -> Vec<u8> {
+    let (weights, size) = kind.block();
+    let blocks = std::iter::repeat_with(|| Vec::from_iter((0..size).map(|_| random.next() as u8)));
+    let fitting = blocks.filter(|bytes| WeightMatrix { kind, columns: weights, bytes }.row_norms()[0] < limit);
+    let pool = Vec::from_iter(fitting.take(500));
+    (0..301 * columns / weights).flat_map(|_| pool[random.below(500)].clone()).collect()
+}
+
+fn decoded(matrix: WeightMatrix) -> Vec<Vec<i64>> {
+    same_on_each(|| {
+        let mut rows = Vec::new();
+        matrix.for_each_row(|_, weights| rows.push(weights.to_vec()));
+        rows
+    })
+}
+
+/// An input with codes at both ends of their range. Its blocks have sums if `half_weights` is given.
+fn noisy_input(matrix: WeightMatrix, half_weights: Option<bool>, bits: i64, random: &mut Random) -> GridInput {
+    let codes = Vec::from_iter((0..matrix.columns).map(|i| [-128, random.next() as i8, 127][i / 16 % 3]));
+    let mut numbers = |count| Vec::from_iter((0..count).map(|_| random.below(2001) as f64 - 1000.0));
+    let operand = if matrix.kind.float_format().is_some() {
+        Operand::Float(numbers(matrix.columns).into_iter().map(|value| value.powi(9)).collect())
+    } else {
+        let (scales, sums) = (numbers(codes.len() / 32), numbers(half_weights.map_or(0, |_| codes.len() / 32)));
+        Operand::Blocks { codes, scales, sums, half_weights: half_weights == Some(true) }
+    };
+    GridInput::new(operand, bits)
+}
+
+/// Checks a matrix's products modulo 2^64, and its fold, against rows of entries that are given in full.
+fn assert_multiplies_and_folds(matrix: WeightMatrix, rows: &[Vec<i64>], input: &GridInput, random: &mut Random) {
+    let products = same_on_each(|| {
+        let mut products = vec![0; rows.len()];
+        matrix.multiply(input, &mut products);
+        products
+    });
+    let elements = || input.values.iter().chain(&input.excess);
+    let plain = |row: &Vec<i64>| row.iter().zip(elements()).fold(0, |sum, (w, x)| w.wrapping_mul(*x).wrapping_add(sum));
+    assert!(rows.iter().map(plain).eq(products), "{:?} × {}", matrix.kind, matrix.columns);
+
+    let fold = Fold { columns: matrix.columns, offsets: !input.excess.is_empty(), halves: input.half_weights };
+    let r = Vec::from_iter((0..rows.len()).map(|row| if row % 2 == 0 { P - 1 } else { random.next() % P }));
+    let folded = same_on_each(|| {
+        let mut total = vec![0; fold.length()];
+        matrix.fold_into(fold, &r, &mut total);
+        total
+    });
+    for (column, &entry) in folded[fold.length() - fold.part_length()..].iter().enumerate() {
+        let plain: i128 = rows.iter().zip(&r).map(|(row, &r)| i128::from(row[column]) * i128::from(r)).sum();
+        assert_eq!(plain.rem_euclid(P.into()), entry.into(), "{:?}, column {column}", matrix.kind);
+    }
+}
+
+#[test]
+fn products_norms_and_folds_of_noise() {
+    let mut random = Random(10);
+    // Floats below 128 and inputs below 2^31 take shorter ways.
+    for ((kind, columns), limit) in shapes().flat_map(|shape| [(shape, 100.0), (shape, 1024.0)]) {
+        let matrix = WeightMatrix { kind, columns, bytes: &noise(kind, columns, limit, &mut random) };
+        let rows = decoded(matrix);
+        for bits in [17, 26, 34] {
+            assert_multiplies_and_folds(matrix, &rows, &noisy_input(matrix, None, bits, &mut random), &mut random);
+        }
+        let norm = |row: &Vec<i64>| float::sum_of(row, row, |w, _| w as f64 * w as f64).sqrt() / f64::from(1 << 24);
+        assert!(rows.iter().map(norm).eq(same_on_each(|| matrix.row_norms())), "{kind:?} × {columns}");
+    }
+}
+
+#[test]
+fn products_and_folds_with_block_sums_and_rounded_factors() {
+    use WeightType::*;
+    let mut random = Random(11);
+    // Each type with the bytes of a block that come before its codes.
+    for (kind, header) in [(Q4_0, 2), (Q5_0, 2), (Q4_1, 4), (Q5_1, 4), (Q4_K, 16), (Q5_K, 16)] {
+        let (columns, size) = (if header == 16 { 768 } else { 576 }, kind.block().1);
+        let matrix = WeightMatrix { kind, columns, bytes: &noise(kind, columns, 1024.0, &mut random) };
+        // Codes that are all zero show the offsets, and codes that are all ones then show the scales.
+        let [zeros, ones] = [0, 0xff].map(|fill| {
+            let bytes = matrix.bytes.iter().enumerate().map(|(i, &byte)| if i % size < header { byte } else { fill });
+            decoded(WeightMatrix { bytes: &Vec::from_iter(bytes), ..matrix })
+        });
+        let top = if matches!(kind, Q4_0 | Q4_1 | Q4_K) { 15 } else { 31 };
+        for half_weights in [false, true] {
+            let round = |factor: i64| {
+                let step = 1 << (64 - factor.abs().leading_zeros()).saturating_sub(if half_weights { 11 } else { 64 });
+                (factor as f64 / step as f64).round_ties_even() as i64 * step
+            };
+            let rows = Vec::from_iter(decoded(matrix).iter().zip(&zeros).zip(&ones).map(|((row, zeros), ones)| {
+                let weights = row.iter().zip(zeros).zip(ones).map(|((&weight, &zero), &one)| {
+                    let scale = (one - zero) / top;
+                    round(scale) * (weight - zero).checked_div(scale).unwrap_or(0) + round(zero)
+                });
+                Vec::from_iter(weights.chain(zeros.iter().step_by(32).map(|&zero| round(zero))))
+            }));
+            let input = noisy_input(matrix, Some(half_weights), 26, &mut random);
+            assert_multiplies_and_folds(matrix, &rows, &input, &mut random);
+        }
     }
 }
 
