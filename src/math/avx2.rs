@@ -72,10 +72,8 @@ impl Vector for Avx2 {
         fn look_up(self, table: &[u8; 16]) -> Self { halves!(_mm256_shuffle_epi8, Self(transmute!([*table; 4])), self) }
         fn dots(codes: [Self; 4], bits: u32, input: &[i8; 256]) -> Self {
             let input = input.as_chunks().0;
-            let (a, b) = (dots_of_eight(codes[0], bits, &input[0]), dots_of_eight(codes[1], bits, &input[1]));
-            let (c, d) = (dots_of_eight(codes[2], bits, &input[2]), dots_of_eight(codes[3], bits, &input[3]));
-            let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-            halves!(_mm256_permutevar8x32_epi32, Self([add_pairs(a, b), add_pairs(c, d)]), Self([order; 2]))
+            let first = whole_dots(half_dots(codes[0], bits, &input[0]), half_dots(codes[1], bits, &input[1]));
+            Self([first, whole_dots(half_dots(codes[2], bits, &input[2]), half_dots(codes[3], bits, &input[3]))])
         }
 
         fn add_words(self, other: Self) -> Self { halves!(_mm256_add_epi32, self, other) }
@@ -125,34 +123,31 @@ pub fn split_halves(halves: [u16; 8]) -> [__m128i; 2] {
     [_mm_sign_epi16(_mm_sub_epi16(magnitudes, _mm_slli_epi16::<10>(shifts)), halves), shifts]
 }
 
-/// In each 128 bits, the sums of neighbouring words of `a` and then of `b`.
+/// For each 128 bits: a word for its group of the first run, one for that of the second, and two more to add to these.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn add_pairs(a: __m256i, b: __m256i) -> __m256i {
-    let (a, b) = (_mm256_castsi256_ps(a), _mm256_castsi256_ps(b));
-    let (even, odd) = (_mm256_shuffle_ps::<0x88>(a, b), _mm256_shuffle_ps::<0xdd>(a, b));
-    _mm256_add_epi32(_mm256_castps_si256(even), _mm256_castps_si256(odd))
-}
-
-/// Two words for each 16 codes, which add up to their dot product. They come in the order of [`add_pairs`].
-#[inline]
-#[target_feature(enable = "avx2")]
-fn dots_of_eight(codes: Avx2, bits: u32, input: &[i8; 64]) -> __m256i {
+fn half_dots(codes: Avx2, bits: u32, input: &[i8; 64]) -> __m256i {
     let (input, ones) = (Avx2(transmute!(*input)), Avx2([_mm256_set1_epi16(1); 2]));
     if bits <= 6 {
         // Four such products fit in 16 bits.
         let [a, b] = halves!(_mm256_maddubs_epi16, codes, input).0;
-        return _mm256_madd_epi16(
-            _mm256_add_epi16(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b)),
-            ones.0[0],
-        );
+        let fours = _mm256_add_epi16(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+        return _mm256_madd_epi16(fours, ones.0[0]);
     }
     // The top bit goes apart, since the byte-wise multiply-add would saturate.
     let top = codes.and(Avx2([_mm256_set1_epi8(i8::MIN); 2]));
     let high = halves!(_mm256_madd_epi16, halves!(_mm256_maddubs_epi16, top, input), ones);
     let low = halves!(_mm256_madd_epi16, halves!(_mm256_maddubs_epi16, codes.xor(top), input), ones);
     let [a, b] = high.add_words(low).0;
-    add_pairs(a, b)
+    _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b))
+}
+
+/// Completes two [`half_dots`], and puts their groups in order.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn whole_dots(a: __m256i, b: __m256i) -> __m256i {
+    let sums = _mm256_add_epi32(_mm256_unpacklo_epi64(a, b), _mm256_unpackhi_epi64(a, b));
+    _mm256_permutevar8x32_epi32(sums, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7))
 }
 
 #[inline]

@@ -1,5 +1,6 @@
 //! The field of integers modulo 2^61 − 1, in which Freivalds' check runs.
 
+use super::vector::{Kernel, Vector, dispatch};
 use super::vectorised;
 #[cfg(target_arch = "x86_64")]
 use super::{Isa, avx2, avx512};
@@ -55,8 +56,8 @@ vectorised! {
 }
 
 vectorised! {
-    /// For each value within ±[`P`], a number that is congruent to `element` times it, as its low and high 32 bits.
-    pub fn multiples(element: u64, values: &[i64], limbs: &mut [[u32; 2]]) {
+    /// For each value within ±[`P`], a number that is congruent to `element` times it, in two limbs of 31 bits.
+    pub fn multiples(element: u64, values: &[i64], limbs: &mut [[i32; 2]]) {
         let split = |number: u64| (number & 0xffff_ffff, number >> 32);
         let (a_low, a_high) = split(element);
         for (limbs, &value) in limbs.iter_mut().zip(values) {
@@ -64,7 +65,8 @@ vectorised! {
             let (low, middle, high) = (a_low * b_low, a_low * b_high + a_high * b_low, a_high * b_high);
             // What reaches bit 61 comes back in at bit 0.
             let sum = (low & P) + (low >> 61) + (middle << 32 & P) + (middle >> 29) + (high << 3);
-            *limbs = zerocopy::transmute!(sum);
+            let sum = (sum & P) + (sum >> 61);
+            *limbs = zerocopy::transmute!(sum & 0x7fff_ffff | sum >> 31 << 32);
         }
     }
 }
@@ -88,7 +90,7 @@ impl RowSum {
 
     /// Adds `r · row`.
     pub fn add(&mut self, r: u64, row: &[i64]) {
-        add_limbs(&mut self.limbs, r, row);
+        dispatch(AddLimbs { limbs: &mut self.limbs, r, row });
         self.pending += 1;
         if self.pending == 128 {
             self.flush();
@@ -111,14 +113,30 @@ impl RowSum {
     }
 }
 
-vectorised! {
-    fn add_limbs(limbs: &mut [Vec<i64>; 3], r: u64, row: &[i64]) {
-        let [r0, r1, r2] = [0, 21, 42].map(|shift| (r >> shift) as i64 & 0x1f_ffff);
-        let [low, middle, high] = limbs;
-        for (((low, middle), high), &entry) in low.iter_mut().zip(middle).zip(high).zip(row) {
-            *low += r0 * entry;
-            *middle += r1 * entry;
-            *high += r2 * entry;
+struct AddLimbs<'a> {
+    limbs: &'a mut [Vec<i64>; 3],
+    r: u64,
+    row: &'a [i64],
+}
+
+impl Kernel for AddLimbs<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        // Nearly all rows fit in words, which every vector unit can multiply.
+        let fits = self.row.iter().fold(0, |all, entry| all | entry.wrapping_add(1 << 31)) >> 32 == 0;
+        let (short, rest) = self.row.split_at(if fits { self.row.len() / 8 * 8 } else { 0 });
+        let (r, [low, middle, high]) = ([0, 21, 42].map(|shift| (self.r >> shift) as i64 & 0x1f_ffff), self.limbs);
+        let sums = low.as_chunks_mut().0.iter_mut().zip(middle.as_chunks_mut().0).zip(high.as_chunks_mut().0);
+        for (((low, middle), high), &entries) in sums.zip(short.as_chunks().0) {
+            for (sums, limb) in [(low, r[0]), (middle, r[1]), (high, r[2])] {
+                *sums = V::from_lanes(*sums).add(V::from_lanes(entries).mul_low(V::splat(limb))).to_lanes();
+            }
+        }
+        let [low, middle, high] = [low, middle, high].map(|sums| &mut sums[short.len()..]);
+        for (((low, middle), high), &entry) in low.iter_mut().zip(middle).zip(high).zip(rest) {
+            *low += r[0] * entry;
+            *middle += r[1] * entry;
+            *high += r[2] * entry;
         }
     }
 }

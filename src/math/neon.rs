@@ -122,7 +122,7 @@ fn high_halves(bytes: &[u8; 32]) -> Neon {
     Neon(transmute!([vzip1q_u16(zero, a), vzip2q_u16(zero, a), vzip1q_u16(zero, b), vzip2q_u16(zero, b)]))
 }
 
-/// The finite `f16` in the upper half of each word. The multiplication corrects the exponent's bias.
+/// The `f16` in the upper half of each word. The factor corrects the exponent's bias. What is not finite stays large.
 #[inline]
 #[target_feature(enable = "neon")]
 fn single_of_half(words: int32x4_t) -> float32x4_t {
@@ -133,9 +133,9 @@ fn single_of_half(words: int32x4_t) -> float32x4_t {
 #[inline]
 #[target_feature(enable = "neon")]
 fn on_grid(singles: float32x4_t) -> int32x4_t {
-    // The conversion saturates. No float is the largest word, so that may wrap to the least.
-    let words = vcvtnq_s32_f32(vmulq_n_f32(singles, (1 << WEIGHT_EXPONENT) as f32));
-    vsubq_s32(words, transmute!(vceqq_s32(words, vdupq_n_s32(i32::MAX))))
+    let scaled = vmulq_n_f32(singles, (1 << WEIGHT_EXPONENT) as f32);
+    // NaN is not less than anything.
+    vbslq_s32(vcaltq_f32(scaled, vdupq_n_f32((1_u32 << 31) as f32)), vcvtnq_s32_f32(scaled), vdupq_n_s32(i32::MIN))
 }
 
 #[inline]

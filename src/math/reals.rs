@@ -1,6 +1,7 @@
 //! Weights that are floats, and their places on the grid.
 
 use super::grid::WEIGHT_EXPONENT;
+use super::vector::{Kernel, Vector, dispatch, fetch_ahead};
 use super::{float, vectorised};
 
 /// How a float is stored.
@@ -42,10 +43,37 @@ pub fn on_grid(weight: f64) -> i64 {
     float::round_to_int(if weight.abs() < 65536.0 { weight } else { 65536.0 } * float::power_of_two(WEIGHT_EXPONENT))
 }
 
-vectorised! {
-    /// Gives each weight of a row its point of the grid.
-    pub fn put_on_grid(format: FloatFormat, row: &[u8], weights: &mut [i64]) {
-        format.for_each(row, weights.iter_mut(), #[inline(always)] |value, weight| *weight = on_grid(value));
+/// Gives each weight of a row its point of the grid.
+pub fn put_on_grid(format: FloatFormat, row: &[u8], weights: &mut [i64]) {
+    dispatch(PutOnGrid { format, row, weights });
+}
+
+struct PutOnGrid<'a> {
+    format: FloatFormat,
+    row: &'a [u8],
+    weights: &'a mut [i64],
+}
+
+impl Kernel for PutOnGrid<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        let Self { format, row, weights } = self;
+        let (mut least, size) = (V::splat(0), 16 * format.bytes());
+        for (floats, weights) in row.chunks_exact(size).zip(weights.as_chunks_mut::<16>().0) {
+            fetch_ahead(floats);
+            let words = V::on_grid(format, floats);
+            least = least.min_words(words);
+            let words: [i32; 16] = zerocopy::transmute!(words.bytes());
+            *weights = words.map(i64::from);
+        }
+        let done = if least.has_least_word() { 0 } else { row.len() / size * 16 };
+        let (row, weights) = (&row[done * format.bytes()..], weights[done..].iter_mut());
+        format.for_each(
+            row,
+            weights,
+            #[inline(always)]
+            |value, weight| *weight = on_grid(value),
+        );
     }
 }
 
@@ -72,5 +100,6 @@ pub fn split_half(bits: u16) -> (i16, i64) {
         table
     };
     let (zero, sign, shift) = RANGES[usize::from(bits >> 10)];
-    ((bits - zero) as i16 * sign, shift)
+    // The mask tells LLVM that the shift is in range.
+    ((bits - zero) as i16 * sign, shift & 31)
 }

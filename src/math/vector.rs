@@ -77,6 +77,13 @@ pub trait Vector: Copy {
         self.shr(Self::splat(32))
     }
 
+    /// Whether any word is `i32::MIN`.
+    #[inline(always)]
+    fn has_least_word(self) -> bool {
+        let words: [i32; 16] = zerocopy::transmute!(self.bytes());
+        words.contains(&i32::MIN)
+    }
+
     /// Its lanes.
     #[inline(always)]
     fn to_lanes(self) -> [i64; 8] {

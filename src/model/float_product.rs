@@ -48,7 +48,7 @@ impl<'a> FloatInput<'a> {
             (low, least) = (low.add(input.times(weights)), least.min_words(weights));
         }
         // Hardly any model has a weight of 128 or more, which does not fit in a word.
-        if least.min_words(least.high()).to_lanes().into_iter().fold(0, |all, lane| all.min(lane as i32)) == i32::MIN {
+        if least.has_least_word() {
             return plain_dot(format, row, self.values);
         }
         for (index, input) in &self.highs {

@@ -8,12 +8,13 @@ use super::quant::Fold;
 use super::strip::{GROUP, RUN};
 use super::unpacked::Unpacked;
 use crate::math::field::{self, P, RowSum};
-use crate::math::vectorised;
+use crate::math::vector::{Kernel, Vector, dispatch};
+use zerocopy::transmute;
 
 /// Rows that are added while a group's sums stay in registers.
 const BATCH: usize = 8;
 
-/// A limb times a code is below 2^40, so a sum has room for this many.
+/// A limb times a code is below 2^39, so a sum has room for this many.
 const MAX_ROWS: usize = 1 << 24;
 
 /// The entries of a fold of some rows, each with its element of r.
@@ -37,16 +38,17 @@ pub fn sum_rows(matrix: WeightMatrix, fold: Fold, r: &[u64]) -> Vec<u64> {
                 field::multiples(r, &row.scales, factors);
                 part.offsets.add(r, &row.offsets);
             }
-            add_codes(&rows, &factors, &mut part.codes);
+            dispatch(AddCodes { rows: &rows, factors: &factors, sums: &mut part.codes });
         }
     }
     parts.into_iter().flat_map(|part| part.finish(fold)).collect()
 }
 
 /// `Σ r · scale · code` for each weight of a group: first with the low limb of `r · scale`, then with the high one.
+/// Each has the even weights first, and then the odd ones.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
-struct Sums([[u64; GROUP]; 2]);
+struct Sums([[[i64; 8]; 2]; 2]);
 
 /// The sums for one variant of the weights.
 struct Part {
@@ -62,7 +64,7 @@ impl Part {
     fn finish(self, fold: Fold) -> Vec<u64> {
         let negated = Vec::from_iter(self.offsets.finish().into_iter().map(|offset| (P - offset) % P));
         let weights = self.codes.iter().zip(&negated).flat_map(|(Sums([low, high]), &negated)| {
-            let sums = low.iter().zip(high).map(|(&low, &high)| u128::from(low) + (u128::from(high) << 32));
+            let sums = (0..GROUP).map(|i| low[i % 2][i / 2] as u128 + ((high[i % 2][i / 2] as u128) << 31));
             sums.map(move |sum| field::reduce(sum + u128::from(negated)))
         });
         let offsets = negated.iter().copied().step_by(RUN / GROUP);
@@ -70,22 +72,29 @@ impl Part {
     }
 }
 
-vectorised! {
-    fn add_codes(rows: &[Unpacked; BATCH], factors: &[Vec<[u32; 2]>; BATCH], sums: &mut [Sums]) {
-        let codes = rows.each_ref().map(|row| &row.codes.as_chunks::<GROUP>().0[..sums.len()]);
-        let factors = factors.each_ref().map(|factors| &factors[..sums.len()]);
-        for (group, Sums(sums)) in sums.iter_mut().enumerate() {
-            // The barrier makes LLVM vectorise within a group. Across groups it would gather single bytes.
-            std::hint::black_box(());
-            let [mut low, mut high] = *sums;
+struct AddCodes<'a> {
+    rows: &'a [Unpacked; BATCH],
+    factors: &'a [Vec<[i32; 2]>; BATCH],
+    sums: &'a mut [Sums],
+}
+
+impl Kernel for AddCodes<'_> {
+    #[inline(always)]
+    fn run<V: Vector>(self) {
+        let codes = self.rows.each_ref().map(|row| &row.codes.as_chunks::<GROUP>().0[..self.sums.len()]);
+        let factors = self.factors.each_ref().map(|factors| &factors[..self.sums.len()]);
+        for (group, Sums(sums)) in self.sums.iter_mut().enumerate() {
+            let mut totals = [[V::splat(0); 2]; 2];
             for (codes, factors) in codes.iter().zip(&factors) {
-                let [low_limb, high_limb] = factors[group].map(u64::from);
-                for ((low, high), &code) in low.iter_mut().zip(&mut high).zip(&codes[group]) {
-                    *low += low_limb * u64::from(code);
-                    *high += high_limb * u64::from(code);
+                let codes = V::words(transmute!(codes[group])).and(V::splat(0xff << 32 | 0xff));
+                for ([even, odd], &limb) in totals.iter_mut().zip(&factors[group]) {
+                    let limb = V::new(transmute!([limb; 16]));
+                    (*even, *odd) = (even.add(codes.mul_low(limb)), odd.add(codes.high().mul_low(limb)));
                 }
             }
-            *sums = [low, high];
+            for (sum, total) in sums.as_flattened_mut().iter_mut().zip(totals.as_flattened()) {
+                *sum = total.add(V::from_lanes(*sum)).to_lanes();
+            }
         }
     }
 }

@@ -99,8 +99,9 @@ impl<B: Blocks> Kernel for (Unpack<'_>, PhantomData<B>) {
             if bytes.len() < B::BYTES {
                 padded[..bytes.len()].copy_from_slice(bytes);
                 bytes = &padded;
+            } else {
+                fetch_ahead(&bytes[..B::BYTES]);
             }
-            fetch_ahead(&bytes[..B::BYTES]);
             let mut strip = B::read::<V>(bytes);
             if half_weights {
                 strip.round_to_halves();
