@@ -75,6 +75,11 @@ impl Vector for Avx2 {
             let first = whole_dots(half_dots(codes[0], bits, &input[0]), half_dots(codes[1], bits, &input[1]));
             Self([first, whole_dots(half_dots(codes[2], bits, &input[2]), half_dots(codes[3], bits, &input[3]))])
         }
+        fn signed_dots(codes: [Self; 4], input: &[i8; 256], _: Self) -> Self {
+            let input = input.as_chunks().0;
+            let first = whole_dots(signed_half_dots(codes[0], &input[0]), signed_half_dots(codes[1], &input[1]));
+            Self([first, whole_dots(signed_half_dots(codes[2], &input[2]), signed_half_dots(codes[3], &input[3]))])
+        }
 
         fn add_words(self, other: Self) -> Self { halves!(_mm256_add_epi32, self, other) }
         fn min_words(self, other: Self) -> Self { halves!(_mm256_min_epi32, self, other) }
@@ -139,6 +144,18 @@ fn half_dots(codes: Avx2, bits: u32, input: &[i8; 64]) -> __m256i {
     let high = halves!(_mm256_madd_epi16, halves!(_mm256_maddubs_epi16, top, input), ones);
     let low = halves!(_mm256_madd_epi16, halves!(_mm256_maddubs_epi16, codes.xor(top), input), ones);
     let [a, b] = high.add_words(low).0;
+    _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b))
+}
+
+/// The same for signed codes. Their signs go over to the input, and then no pair of products saturates.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn signed_half_dots(codes: Avx2, input: &[i8; 64]) -> __m256i {
+    let codes = codes.xor(Avx2([_mm256_set1_epi8(i8::MIN); 2]));
+    let (magnitudes, input) =
+        (halves!(_mm256_abs_epi8, codes), halves!(_mm256_sign_epi8, Avx2(transmute!(*input)), codes));
+    let pairs = halves!(_mm256_maddubs_epi16, magnitudes, input);
+    let [a, b] = halves!(_mm256_madd_epi16, pairs, Avx2([_mm256_set1_epi16(1); 2])).0;
     _mm256_add_epi32(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b))
 }
 

@@ -86,6 +86,11 @@ impl Vector for Neon {
             let (a, b) = (four_dots(codes[0], bits, &input[0]), four_dots(codes[1], bits, &input[1]));
             Self([a, b, four_dots(codes[2], bits, &input[2]), four_dots(codes[3], bits, &input[3])])
         }
+        fn signed_dots(codes: [Self; 4], input: &[i8; 256], _: Self) -> Self {
+            let input = input.as_chunks().0;
+            let (a, b) = (four_signed_dots(codes[0], &input[0]), four_signed_dots(codes[1], &input[1]));
+            Self([a, b, four_signed_dots(codes[2], &input[2]), four_signed_dots(codes[3], &input[3])])
+        }
 
         fn add_words(self, other: Self) -> Self { quarters!(vaddq_s32, self, other) }
         fn min_words(self, other: Self) -> Self { quarters!(vminq_s32, self, other) }
@@ -140,14 +145,25 @@ fn on_grid(singles: float32x4_t) -> int32x4_t {
 
 #[inline]
 #[target_feature(enable = "neon")]
+fn dots_of_two(codes: int8x16_t, input: int8x16_t) -> int16x8_t {
+    vmlal_high_s8(vmull_s8(vget_low_s8(codes), vget_low_s8(input)), codes, input)
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn four_signed_dots(codes: Neon, input: &[i8; 64]) -> int64x2_t {
+    let (codes, input): ([int8x16_t; 4], [int8x16_t; 4]) = (transmute!(codes.0), transmute!(*input));
+    let fours = |i: usize| vpaddlq_s16(dots_of_two(veorq_s8(codes[i], vdupq_n_s8(i8::MIN)), input[i]));
+    transmute!(vpaddq_s32(vpaddq_s32(fours(0), fours(1)), vpaddq_s32(fours(2), fours(3))))
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
 fn four_dots(codes: Neon, bits: u32, input: &[i8; 64]) -> int64x2_t {
     let (codes, input): ([uint8x16_t; 4], [int8x16_t; 4]) = (transmute!(codes.0), transmute!(*input));
     if bits <= 6 {
         // Four such products fit in 16 bits.
-        let twos = |i: usize| {
-            let codes = vreinterpretq_s8_u8(codes[i]);
-            vmlal_high_s8(vmull_s8(vget_low_s8(codes), vget_low_s8(input[i])), codes, input[i])
-        };
+        let twos = |i: usize| dots_of_two(transmute!(codes[i]), input[i]);
         let eights = |i: usize| vpaddlq_s16(vpaddq_s16(twos(i), twos(i + 1)));
         return transmute!(vpaddq_s32(eights(0), eights(2)));
     }

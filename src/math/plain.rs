@@ -1,4 +1,4 @@
-//! [`Vector`] in plain arithmetic, which defines it.
+//! [`Vector`] in plain arithmetic, for targets that have no file of their own.
 
 use super::reals::{FloatFormat, on_grid, split_half};
 use super::vector::{EACH_BYTE, Kernel, Vector};

@@ -71,6 +71,12 @@ pub trait Vector: Copy {
     /// Lane by lane, by less than 64. Zeros come in.
     fn shr(self, counts: Self) -> Self;
 
+    /// [`Self::dots`] of codes in which 128 stands for zero. The input has no −128, and `sums` are those of its groups.
+    #[inline(always)]
+    fn signed_dots(codes: [Self; 4], input: &[i8; 256], sums: Self) -> Self {
+        Self::dots(codes, 8, input).add_words(sums.times(-128))
+    }
+
     /// Moves each lane's high word down.
     #[inline(always)]
     fn high(self) -> Self {

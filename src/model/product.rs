@@ -24,6 +24,8 @@ pub struct Input {
     spans: Vec<Span>,
     has_excess: bool,
     half_weights: bool,
+    /// It has neither, nor a code of −128, as with nearly all inputs.
+    is_plain: bool,
 }
 
 impl Input {
@@ -41,7 +43,9 @@ impl Input {
         spans.iter_mut().flat_map(|span| &mut span.scales).zip(scales).for_each(|(slot, scale)| *slot = scale);
         let firsts = spans.iter_mut().flat_map(|span| &mut span.excess).step_by(runs_per_block);
         firsts.zip(&input.excess).for_each(|(slot, &excess)| *slot = excess);
-        Self { spans, has_excess: !input.excess.is_empty(), half_weights: input.half_weights }
+        let (has_excess, half_weights) = (!input.excess.is_empty(), input.half_weights);
+        let is_plain = !has_excess && !half_weights && input.codes.iter().copied().fold(0, i8::min) > i8::MIN;
+        Self { spans, has_excess, half_weights, is_plain }
     }
 
     /// Gives each row its product.
@@ -60,10 +64,15 @@ impl Input {
             if !IS_PLAIN && self.half_weights {
                 strip.round_to_halves();
             }
-            let (dots, sums) = (V::dots(strip.codes, B::CODE_BITS, &span.codes), V::new(transmute!(span.sums)));
+            let sums = V::new(transmute!(span.sums));
             let runs = match strip.offsets {
-                Offsets::Zero(code) => strip.scales.weigh(dots.add_words(sums.times(-code))),
-                Offsets::Own(offsets) => strip.scales.weigh(dots).sub(offsets.weigh(sums)),
+                Offsets::Zero(128) if IS_PLAIN => strip.scales.weigh(V::signed_dots(strip.codes, &span.codes, sums)),
+                Offsets::Zero(code) => {
+                    strip.scales.weigh(V::dots(strip.codes, B::CODE_BITS, &span.codes).add_words(sums.times(-code)))
+                }
+                Offsets::Own(offsets) => {
+                    strip.scales.weigh(V::dots(strip.codes, B::CODE_BITS, &span.codes)).sub(offsets.weigh(sums))
+                }
             };
             total = total.add(runs.mul(V::from_lanes(span.scales)));
             if !IS_PLAIN && self.has_excess {
@@ -99,11 +108,11 @@ impl<B: Blocks> Kernel for (Multiply<'_>, PhantomData<B>) {
                 padded.resize(length, 0);
                 rest = &padded;
             }
-            // The usual input gets a loop without branches, which keeps its vectors in registers.
-            *product = if input.has_excess || input.half_weights {
-                input.product::<V, B, false>(&rest[..length])
-            } else {
+            // A plain input gets a loop without branches, which keeps its vectors in registers.
+            *product = if input.is_plain {
                 input.product::<V, B, true>(&rest[..length])
+            } else {
+                input.product::<V, B, false>(&rest[..length])
             };
         }
     }

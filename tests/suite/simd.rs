@@ -137,7 +137,9 @@ fn decoded(matrix: WeightMatrix) -> Vec<Vec<i64>> {
 
 /// An input with codes at both ends of their range. Its blocks have sums if `half_weights` is given.
 fn noisy_input(matrix: WeightMatrix, half_weights: Option<bool>, bits: i64, random: &mut Random) -> GridInput {
-    let codes = Vec::from_iter((0..matrix.columns).map(|i| [-128, random.next() as i8, 127][i / 16 % 3]));
+    // Only the finest grid gets codes of −128, since inputs without any take a way of their own.
+    let least = if bits == 17 { -128 } else { -127 };
+    let codes = Vec::from_iter((0..matrix.columns).map(|i| [least, least.max(random.next() as i8), 127][i / 16 % 3]));
     let mut numbers = |count| Vec::from_iter((0..count).map(|_| random.below(2001) as f64 - 1000.0));
     let operand = if matrix.kind.float_format().is_some() {
         Operand::Float(numbers(matrix.columns).into_iter().map(|value| value.powi(9)).collect())
