@@ -10,8 +10,5 @@ pub fn pack_low_bits<'a>(runs: impl Iterator<Item = &'a [u8; 32]>, bits: &mut [u
         // SAFETY: `current` names only what the CPU has.
         return unsafe { avx2::pack_low_bits(runs, bits) };
     }
-    for (eight, byte) in runs.flat_map(|run| run.as_chunks().0).zip(bits) {
-        // The multiplication gathers the eight bits in the top byte.
-        *byte = ((u64::from_le_bytes(*eight) & 0x0101_0101_0101_0101).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
-    }
+    super::baseline::pack_low_bits(runs, bits);
 }

@@ -1,4 +1,4 @@
-//! [`Vector`] on 64-bit Arm, where every CPU has NEON. LLVM does not find these instructions from plain arithmetic.
+//! The kernels for 64-bit Arm, where every CPU has NEON. LLVM does not find these instructions by itself.
 
 use super::grid::WEIGHT_EXPONENT;
 use super::reals::FloatFormat;
@@ -194,4 +194,18 @@ fn mul_lanes(a: uint64x2_t, b: uint64x2_t) -> uint64x2_t {
 #[target_feature(enable = "neon")]
 fn mul_low(a: int64x2_t, b: int64x2_t) -> int64x2_t {
     vmull_s32(vmovn_s64(a), vmovn_s64(b))
+}
+
+pub fn pack_low_bits<'a>(runs: impl Iterator<Item = &'a [u8; 32]>, bits: &mut [u8]) {
+    for (run, bits) in runs.zip(bits.as_chunks_mut().0) {
+        let ([a, b], places): ([uint8x16_t; 2], _) = (transmute!(*run), transmute!([[0_i8, 1, 2, 3, 4, 5, 6, 7]; 2]));
+        // SAFETY: every CPU of this target has NEON.
+        let packed = unsafe {
+            let placed = |codes| vshlq_u8(vandq_u8(codes, vdupq_n_u8(1)), places);
+            let twos = vpaddq_u8(placed(a), placed(b));
+            let fours = vpaddq_u8(twos, twos);
+            vgetq_lane_u32::<0>(transmute!(vpaddq_u8(fours, fours)))
+        };
+        *bits = packed.to_le_bytes();
+    }
 }

@@ -1,4 +1,4 @@
-//! [`Vector`] in plain arithmetic, for targets that have no file of their own.
+//! The kernels in plain arithmetic, for targets that have no file of their own.
 
 use super::reals::{FloatFormat, on_grid, split_half};
 use super::vector::{EACH_BYTE, Kernel, Vector};
@@ -168,5 +168,12 @@ impl Vector for Plain {
     #[inline(always)]
     fn shr(self, counts: Self) -> Self {
         self.with(counts, |lane, count| (lane as u64 >> count) as i64)
+    }
+}
+
+pub fn pack_low_bits<'a>(runs: impl Iterator<Item = &'a [u8; 32]>, bits: &mut [u8]) {
+    for (eight, byte) in runs.flat_map(|run| run.as_chunks().0).zip(bits) {
+        // The multiplication gathers the eight bits in the top byte.
+        *byte = ((u64::from_le_bytes(*eight) & EACH_BYTE).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
     }
 }
