@@ -11,7 +11,7 @@ pub const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
 const LINE: usize = 64;
 
 /// How far a stream of weights is fetched ahead of its use, in bytes.
-const AHEAD: usize = 4096;
+const AHEAD: usize = 8192;
 
 /// 64 bytes, 16 words of 32 bits or 8 lanes of 64 bits. A lane's low word comes first, and all arithmetic wraps.
 ///

@@ -4,15 +4,16 @@ use crate::math::reals::{FloatFormat, on_grid};
 use crate::math::vector::{Kernel, Vector, dispatch, fetch_ahead};
 use crate::math::vectorised;
 
-/// A word of each of 16 elements, in lanes: first the even elements', then the odd ones'.
+/// A word of each of 16 elements.
 #[repr(C, align(64))]
-struct Sixteen([[i64; 8]; 2]);
+struct Sixteen([i32; 16]);
 
 impl Sixteen {
     /// Lanes that add up to its dot product with some words.
     #[inline(always)]
     fn times<V: Vector>(&self, words: V) -> V {
-        words.mul_low(V::from_lanes(self.0[0])).add(words.high().mul_low(V::from_lanes(self.0[1])))
+        let own = V::new(zerocopy::transmute!(self.0));
+        words.mul_low(own).add(words.high().mul_low(own.high()))
     }
 }
 
@@ -28,10 +29,9 @@ impl<'a> FloatInput<'a> {
     /// Takes an input on its grid.
     pub fn new(values: &'a [i64]) -> Self {
         let runs = values.as_chunks::<16>().0.iter();
-        let sort = |run: [i64; 16]| Sixteen([0, 1].map(|odd| std::array::from_fn(|lane| run[2 * lane + odd])));
-        let highs = runs.clone().map(|run| run.map(|value| value.wrapping_add(1 << 31) >> 32)).enumerate();
-        let highs = highs.filter(|(_, run)| *run != [0; 16]).map(|(index, run)| (index, sort(run))).collect();
-        Self { values, lows: runs.copied().map(sort).collect(), highs }
+        let highs = runs.clone().map(|run| Sixteen(run.map(|value| (value.wrapping_add(1 << 31) >> 32) as i32)));
+        let highs = highs.enumerate().filter(|(_, run)| run.0 != [0; 16]).collect();
+        Self { values, lows: runs.map(|run| Sixteen(run.map(|value| value as i32))).collect(), highs }
     }
 
     /// Gives each row on the grid its product, modulo 2^64. No weight may be too large.

@@ -2,7 +2,7 @@
 
 use super::WeightMatrix;
 use super::blocks::{self, Blocks, Pass};
-use super::strip::{GROUP, Offsets, RUN, STRIP};
+use super::strip::{GROUP, Offsets, RUN, STRIP, Strip};
 use crate::math::grid::GridInput;
 use crate::math::vector::{Kernel, Vector, dispatch, fetch_ahead};
 use std::marker::PhantomData;
@@ -16,21 +16,57 @@ struct Span {
     /// The sum of each group's codes.
     sums: [i32; STRIP / GROUP],
     scales: [i64; STRIP / RUN],
-    excess: [i64; STRIP / RUN],
+    /// What offsets are multiplied by: the sums of each run's first group, with any excess, and of its second.
+    whole_sums: [[i64; STRIP / RUN]; 2],
+}
+
+impl Span {
+    /// What each run of a strip adds to its row's product.
+    #[inline(always)]
+    fn terms<V: Vector, B: Blocks>(&self, strip: Strip<V>) -> V {
+        let runs = strip.scales.weigh(V::dots(strip.codes, B::CODE_BITS, &self.codes));
+        let (first, second) = (V::from_lanes(self.whole_sums[0]), V::from_lanes(self.whole_sums[1]));
+        let offsets = strip.whole_offsets();
+        let taken = if strip.scales.is_shared() {
+            offsets[0].mul(first.add(second))
+        } else {
+            offsets[0].mul(first).add(offsets[1].mul(second))
+        };
+        runs.mul(V::from_lanes(self.scales)).sub(taken)
+    }
+
+    /// The same for a plain input. Its scales apply to the offsets too, which leaves one 64-bit multiplication.
+    #[inline(always)]
+    fn plain_terms<V: Vector, B: Blocks>(&self, Strip { codes, scales, offsets }: Strip<V>) -> V {
+        let sums = V::new(transmute!(self.sums));
+        let runs = match offsets {
+            Offsets::Zero(128) => scales.weigh(V::signed_dots(codes, &self.codes, sums)),
+            Offsets::Zero(code) => scales.weigh(V::dots(codes, B::CODE_BITS, &self.codes).add_words(sums.times(-code))),
+            Offsets::Own(offsets) => scales.weigh(V::dots(codes, B::CODE_BITS, &self.codes)).sub(offsets.weigh(sums)),
+        };
+        runs.mul(V::from_lanes(self.scales))
+    }
 }
 
 /// An input, laid out for the kernel.
 pub struct Input {
     spans: Vec<Span>,
-    has_excess: bool,
-    half_weights: bool,
-    /// It has neither, nor a code of −128, as with nearly all inputs.
-    is_plain: bool,
+    form: Form,
+}
+
+/// What an input needs of the kernel.
+#[derive(Clone, Copy)]
+enum Form {
+    /// Like most inputs, it has no excess and no code of −128.
+    Plain,
+    General,
+    /// The weights' factors are rounded first.
+    HalfWeights,
 }
 
 impl Input {
     pub fn new(input: &GridInput) -> Self {
-        let empty = Span { codes: [0; _], sums: [0; _], scales: [0; _], excess: [0; _] };
+        let empty = Span { codes: [0; _], sums: [0; _], scales: [0; _], whole_sums: [[0; _]; 2] };
         let mut spans = vec![empty; input.codes.len().div_ceil(STRIP)];
         for (span, codes) in spans.iter_mut().zip(input.codes.chunks(STRIP)) {
             span.codes[..codes.len()].copy_from_slice(codes);
@@ -41,11 +77,18 @@ impl Input {
         let runs_per_block = input.codes.len() / RUN / input.scales.len();
         let scales = input.scales.iter().flat_map(|&scale| std::iter::repeat_n(scale, runs_per_block));
         spans.iter_mut().flat_map(|span| &mut span.scales).zip(scales).for_each(|(slot, scale)| *slot = scale);
-        let firsts = spans.iter_mut().flat_map(|span| &mut span.excess).step_by(runs_per_block);
-        firsts.zip(&input.excess).for_each(|(slot, &excess)| *slot = excess);
-        let (has_excess, half_weights) = (!input.excess.is_empty(), input.half_weights);
-        let is_plain = !has_excess && !half_weights && input.codes.iter().copied().fold(0, i8::min) > i8::MIN;
-        Self { spans, has_excess, half_weights, is_plain }
+        for Span { sums, scales, whole_sums, .. } in &mut spans {
+            *whole_sums =
+                [0, 1].map(|second| std::array::from_fn(|run| scales[run] * i64::from(sums[2 * run + second])));
+        }
+        let firsts = spans.iter_mut().flat_map(|span| &mut span.whole_sums[0]).step_by(runs_per_block);
+        firsts.zip(&input.excess).for_each(|(sum, excess)| *sum += excess);
+        let form = match (input.half_weights, &input.excess[..], input.codes.iter().copied().fold(0, i8::min)) {
+            (true, ..) => Form::HalfWeights,
+            (false, [], -127..) => Form::Plain,
+            (false, ..) => Form::General,
+        };
+        Self { spans, form }
     }
 
     /// Gives each row its product.
@@ -56,28 +99,16 @@ impl Input {
 
     /// Terms may wrap: the grid keeps the whole sum in range, and that is all that counts modulo 2^64.
     #[inline(always)]
-    fn product<V: Vector, B: Blocks, const IS_PLAIN: bool>(&self, row: &[u8]) -> i64 {
+    fn product<V: Vector, B: Blocks>(&self, form: Form, row: &[u8]) -> i64 {
         let mut total = V::splat(0);
         for (bytes, span) in row.chunks_exact(B::BYTES).zip(&self.spans) {
             fetch_ahead(bytes);
-            let mut strip = B::read::<V>(bytes);
-            if !IS_PLAIN && self.half_weights {
-                strip.round_to_halves();
-            }
-            let sums = V::new(transmute!(span.sums));
-            let runs = match strip.offsets {
-                Offsets::Zero(128) if IS_PLAIN => strip.scales.weigh(V::signed_dots(strip.codes, &span.codes, sums)),
-                Offsets::Zero(code) => {
-                    strip.scales.weigh(V::dots(strip.codes, B::CODE_BITS, &span.codes).add_words(sums.times(-code)))
-                }
-                Offsets::Own(offsets) => {
-                    strip.scales.weigh(V::dots(strip.codes, B::CODE_BITS, &span.codes)).sub(offsets.weigh(sums))
-                }
-            };
-            total = total.add(runs.mul(V::from_lanes(span.scales)));
-            if !IS_PLAIN && self.has_excess {
-                total = total.sub(strip.whole_offsets()[0].mul(V::from_lanes(span.excess)));
-            }
+            let strip = B::read::<V>(bytes);
+            total = total.add(match form {
+                Form::Plain => span.plain_terms::<V, B>(strip),
+                Form::General => span.terms::<V, B>(strip),
+                Form::HalfWeights => span.terms::<V, B>(strip.rounded_to_halves()),
+            });
         }
         total.to_lanes().into_iter().fold(0, i64::wrapping_add)
     }
@@ -108,11 +139,11 @@ impl<B: Blocks> Kernel for (Multiply<'_>, PhantomData<B>) {
                 padded.resize(length, 0);
                 rest = &padded;
             }
-            // A plain input gets a loop without branches, which keeps its vectors in registers.
-            *product = if input.is_plain {
-                input.product::<V, B, true>(&rest[..length])
-            } else {
-                input.product::<V, B, false>(&rest[..length])
+            // Each form gets a loop without branches, which keeps its vectors in registers.
+            *product = match input.form {
+                Form::Plain => input.product::<V, B>(Form::Plain, &rest[..length]),
+                Form::General => input.product::<V, B>(Form::General, &rest[..length]),
+                Form::HalfWeights => input.product::<V, B>(Form::HalfWeights, &rest[..length]),
             };
         }
     }

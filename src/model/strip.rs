@@ -60,6 +60,12 @@ impl<V: Vector> Factors<V> {
         Self { mantissas: multipliers.times(mantissa), is_shared: false, shifts: V::splat(shift) }
     }
 
+    /// Whether the two groups of each run have the same. A type's scales and offsets agree in this.
+    #[inline(always)]
+    pub fn is_shared(self) -> bool {
+        self.is_shared
+    }
+
     /// The negatives of factors that are halves.
     #[inline(always)]
     pub fn negated(self) -> Self {
@@ -88,11 +94,12 @@ impl<V: Vector> Factors<V> {
 impl<V: Vector> Strip<V> {
     /// Rounds each scale and offset to the eleven bits of an `f16`, ties to even.
     #[inline(always)]
-    pub fn round_to_halves(&mut self) {
+    pub fn rounded_to_halves(mut self) -> Self {
         self.scales.mantissas = self.scales.mantissas.round_words();
         if let Offsets::Own(offsets) = &mut self.offsets {
             offsets.mantissas = offsets.mantissas.round_words();
         }
+        self
     }
 
     /// The offsets of each run's first group, and of its second.

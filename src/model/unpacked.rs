@@ -104,7 +104,7 @@ impl<B: Blocks> Kernel for (Unpack<'_>, PhantomData<B>) {
             }
             let mut strip = B::read::<V>(bytes);
             if half_weights {
-                strip.round_to_halves();
+                strip = strip.rounded_to_halves();
             }
             for (codes, vector) in codes.as_chunks_mut().0.iter_mut().zip(strip.codes) {
                 *codes = vector.bytes();
