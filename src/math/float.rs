@@ -18,6 +18,15 @@ pub fn round_to_int(value: f64) -> i64 {
     (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i64
 }
 
+/// `value as f64`, in a form that vectorises without AVX-512.
+#[inline(always)]
+pub fn from_int(value: i64) -> f64 {
+    // Each half goes into the low bits of a float. Only the last addition rounds.
+    let (biased, high_base, low_base) = (value as u64 ^ 1 << 63, power_of_two(84), power_of_two(52));
+    let high = f64::from_bits(biased >> 32 | high_base.to_bits()) - (high_base + power_of_two(63) + low_base);
+    high + f64::from_bits(biased & 0xffff_ffff | low_base.to_bits())
+}
+
 /// 2^`exponent`, for the exponents of normal numbers.
 #[inline(always)]
 pub fn power_of_two(exponent: i64) -> f64 {
@@ -138,7 +147,22 @@ pub fn dot(a: &[f64], b: &[f64]) -> f64 {
 #[inline(always)]
 pub fn largest(values: impl Iterator<Item = f64>) -> f64 {
     // Magnitudes order as their bits do, with NaN above infinity, and an integer maximum vectorises.
-    f64::from_bits(values.fold(0, |most, value| most.max(value.abs().to_bits())))
+    f64::from_bits(values.fold(0, |most, value| most.max(magnitude_bits(value))) as u64)
+}
+
+/// Orders as the magnitude does. It is signed, since AVX2 compares no unsigned integers.
+#[inline(always)]
+pub fn magnitude_bits(value: f64) -> i64 {
+    value.to_bits() as i64 & i64::MAX
+}
+
+/// The highest of some values that is not NaN, or −∞.
+#[inline(always)]
+pub fn highest(values: &[f64]) -> f64 {
+    // Flipping the magnitudes of negative values orders them all as integers.
+    let flip = |bits: i64| bits ^ (bits >> 63 & i64::MAX);
+    let key = |value: f64| flip(larger(f64::NEG_INFINITY, value).to_bits() as i64);
+    f64::from_bits(flip(values.iter().fold(key(f64::NEG_INFINITY), |most, &value| most.max(key(value)))) as u64)
 }
 
 /// Widens little-endian `f32` values.

@@ -99,16 +99,24 @@ impl GridInput {
     }
 }
 
+/// Calls `work` with the length of a block, as a constant where it is a usual one, so that loops over a block unroll.
+#[inline(always)]
+pub(crate) fn with_block<T>(length: usize, mut work: impl FnMut(usize) -> T) -> T {
+    match length {
+        32 => work(32),
+        256 => work(256),
+        _ => work(length),
+    }
+}
+
 vectorised! {
     fn square_sums(codes: &[i8], blocks: usize) -> Vec<f64> {
         let mut sums = vec![0.0; blocks];
-        for (sum, block) in sums.iter_mut().zip(codes.chunks_exact(codes.len() / blocks)) {
-            let mut total = 0;
-            for run in block.as_chunks::<32>().0 {
-                total += run.iter().map(|&code| i32::from(code) * i32::from(code)).sum::<i32>();
+        with_block(codes.len() / blocks, #[inline(always)] |size| {
+            for (sum, block) in sums.iter_mut().zip(codes.chunks_exact(size)) {
+                *sum = block.iter().map(|&code| i32::from(code) * i32::from(code)).sum::<i32>().into();
             }
-            *sum = total.into();
-        }
+        });
         sums
     }
 }
@@ -135,12 +143,12 @@ vectorised! {
 vectorised! {
     fn expand(codes: &[i8], scales: &[i64]) -> Vec<i64> {
         let mut values = vec![0; codes.len()];
-        let runs_per_block = codes.len() / scales.len() / 32;
-        let runs = values.as_chunks_mut::<32>().0.iter_mut().zip(codes.as_chunks::<32>().0);
-        for (run, (values, codes)) in runs.enumerate() {
-            let scale = scales[run >> runs_per_block.ilog2()];
-            for (value, &code) in values.iter_mut().zip(codes) {
-                *value = scale * i64::from(code);
+        let size = codes.len() / scales.len();
+        for ((values, codes), &scale) in values.chunks_exact_mut(size).zip(codes.chunks_exact(size)).zip(scales) {
+            for (values, codes) in values.as_chunks_mut::<32>().0.iter_mut().zip(codes.as_chunks::<32>().0) {
+                for (value, &code) in values.iter_mut().zip(codes) {
+                    *value = scale * i64::from(code);
+                }
             }
         }
         values

@@ -10,6 +10,7 @@ pub mod float;
 pub mod grid;
 pub mod reals;
 mod simd;
+pub(crate) mod tile;
 
 pub use simd::Isa;
 pub(crate) use simd::vectorised;

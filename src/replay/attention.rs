@@ -4,6 +4,7 @@ use super::cache::hadamard;
 use super::profile::sum_error;
 use super::{Bounded, Cache, CacheType, bridge};
 use crate::math::float::{self, U};
+use crate::math::tile::{self, Tile, Vectors};
 use crate::math::vectorised;
 
 /// The unit roundoff of `f16`.
@@ -40,27 +41,32 @@ struct Weights {
     heads: Vec<Bounded>,
 }
 
-/// Calls `visit` with each position and the elements that start `stride` words apart, rotated back.
+/// Calls `visit` with each tile of the elements that start `stride` words apart, rotated back, and its first position.
 #[inline(always)]
-fn for_each_row(
+fn for_each_tile(
     kind: CacheType,
     rows: &[u16],
     [stride, size, rotation]: [usize; 3],
-    mut visit: impl FnMut(usize, &[f64]),
+    mut visit: impl FnMut(usize, &Tile),
 ) {
-    let mut values = vec![0.0; size];
-    // The usual type gets a loop of its own, which is a tenth faster.
-    if kind == CacheType::F16 {
-        for (position, row) in rows.chunks(stride).enumerate() {
-            CacheType::F16.widen(row, &mut values);
-            visit(position, &values);
+    let mut tile = Tile::new(size);
+    for (index, rows) in rows.chunks(tile::ROWS * stride).enumerate() {
+        if !(kind == CacheType::F16 && tile.try_set_halves(rows, stride, size)) {
+            set_rows(kind, rows, [stride, size, rotation], &mut tile);
         }
-        return;
+        visit(index * tile::ROWS, &tile);
     }
-    for (position, row) in rows.chunks(stride).enumerate() {
-        kind.widen(row, &mut values);
-        hadamard(&mut values, rotation);
-        visit(position, &values);
+}
+
+vectorised! {
+    fn set_rows(kind: CacheType, rows: &[u16], lengths: [usize; 3], tile: &mut Tile) {
+        let [stride, size, rotation] = lengths;
+        let mut values = vec![0.0; size];
+        for (index, row) in rows.chunks(stride).enumerate() {
+            kind.widen(row, &mut values);
+            hadamard(&mut values, rotation);
+            tile.set(index, &values);
+        }
     }
 }
 
@@ -71,35 +77,36 @@ vectorised! {
         let positions = rows.len() / words;
         // An element of Q is rounded to half, and again once it is scaled. Either result may be subnormal.
         let as_halves = queries.iter().zip(query_errors).map(|(query, error)| error + 2.0 * H * query.abs() + U / scale);
-        let half_errors: Vec<_> = as_halves.take(if in_halves { queries.len() } else { 0 }).collect();
+        let own_errors = Vectors::new(&if in_halves { as_halves.collect() } else { query_errors.to_vec() }, size);
+        let own_values = Vectors::new(queries, size);
 
         let mut heads: Vec<_> = queries.chunks(size).map(|_| Bounded::zeros(positions)).collect();
         let mut key_norms = vec![0.0; positions];
-        for_each_row(cache.keys, rows, [words, size, 1], #[inline(always)] |position, key| {
-            key_norms[position] = float::dot(key, key).sqrt();
-            for (head, query) in heads.iter_mut().zip(queries.chunks_exact(size)) {
-                head.values[position] = float::dot(query, key);
-            }
-            if in_halves {
-                // Twice the root of the squares is the worst case of four terms, and six deviations of many.
-                for (head, errors) in heads.iter_mut().zip(half_errors.chunks_exact(size)) {
-                    head.errors[position] = 2.0 * float::sum_of(errors, key, |error, k| (error * k) * (error * k)).sqrt();
-                }
-            } else if is_rounded {
-                // A rounded Q is exact but for its few near-ties, each of which counts in full.
-                for (head, errors) in heads.iter_mut().zip(query_errors.chunks_exact(size)) {
-                    head.errors[position] = float::sum_of(errors, key, |error, k| error * k.abs());
+        for_each_tile(cache.keys, rows, [words, size, 1], #[inline(always)] |first, keys| {
+            keys.squares(&mut key_norms[first..]);
+            for ((head, query), errors) in heads.iter_mut().zip(own_values.iter()).zip(own_errors.iter()) {
+                keys.sum_along(query, &mut head.values[first..], |q, k| q * k);
+                if in_halves {
+                    keys.sum_along(errors, &mut head.errors[first..], |error, k| (error * k) * (error * k));
+                } else if is_rounded {
+                    // A rounded Q is exact but for its few near-ties, each of which counts in full.
+                    keys.sum_along(errors, &mut head.errors[first..], |error, k| error * k.abs());
                 }
             }
         });
+        key_norms.iter_mut().for_each(|norm| *norm = norm.sqrt());
 
         for ((head, query), query_errors) in heads.iter_mut().zip(queries.chunks(size)).zip(query_errors.chunks(size)) {
+            if in_halves {
+                // Twice the root of the squares is the worst case of four terms, and six deviations of many.
+                head.errors.iter_mut().for_each(|error| *error = 2.0 * error.sqrt());
+            }
             // Q's elements err independently, so their errors add in squares: to at most the largest times ‖k‖.
             let of_query = if in_halves || is_rounded { 0.0 } else { float::largest(query_errors.iter().copied()) };
             let per_key_norm = of_query + sum_error(size) * float::dot(query, query).sqrt();
             // The scale is a half too, which stretches all scores alike.
             let stretch = if in_halves { H } else { 0.0 };
-            let best = head.values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+            let best = float::highest(&head.values);
             for ((score, error), key_norm) in head.iter_mut().zip(&key_norms) {
                 *error = (*error + per_key_norm * key_norm + stretch * (best - *score)) * scale;
                 *score *= scale;
@@ -126,22 +133,37 @@ vectorised! {
     }
 }
 
-/// Calls `visit` with each position's V and each query head's index, and that head's weight and its error.
+/// Calls `visit` with each tile of V, and its first position.
 #[inline(always)]
-fn for_each_term(weights: &Weights, rows: &[u16], mut visit: impl FnMut(&[f64], usize, f64, f64)) {
-    let Weights { size, cache, .. } = *weights;
+fn for_each_value_tile(&Weights { size, cache, .. }: &Weights, rows: &[u16], visit: impl FnMut(usize, &Tile)) {
     let ((key_words, words), [_, rotation]) = (cache.row_words(size), cache.rotations(size));
-    for_each_row(
-        cache.values,
-        &rows[key_words..],
-        [words, size, rotation],
+    for_each_tile(cache.values, &rows[key_words..], [words, size, rotation], visit);
+}
+
+/// Takes two numbers for each element of the output through all positions. `step` gets the query head's index, its
+/// weight and that weight's error, the element of V, and the two.
+#[inline(always)]
+fn fold_terms(
+    weights: &Weights,
+    rows: &[u16],
+    states: [&mut [f64]; 2],
+    step: impl Fn(usize, (f64, f64), f64, [f64; 2]) -> [f64; 2],
+) {
+    let [mut firsts, mut seconds] = states.each_ref().map(|state| Vectors::new(state, weights.size));
+    for_each_value_tile(
+        weights,
+        rows,
         #[inline(always)]
-        |position, values| {
-            for (index, head) in weights.heads.iter().enumerate() {
-                visit(values, index, head.values[position], head.errors[position]);
+        |start, values| {
+            let heads = weights.heads.iter().zip(firsts.iter_mut()).zip(seconds.iter_mut());
+            for (index, ((head, firsts), seconds)) in heads.enumerate() {
+                let per_row = [&head.values[start..], &head.errors[start..]];
+                values.fold_down(per_row, [firsts, seconds], |weight, v, state| step(index, weight, v, state));
             }
         },
     );
+    firsts.copy_to(states[0]);
+    seconds.copy_to(states[1]);
 }
 
 vectorised! {
@@ -149,20 +171,18 @@ vectorised! {
         let size = weights.size;
         // Sums over positions get their worst case: repeated or tiny terms all round the same way.
         let summing = (weights.positions + 8) as f64 * U;
-        for_each_term(weights, rows, #[inline(always)] |row, head, weight, error| {
-            let weight_error = error + weight * summing;
-            for ((value, error), v) in values[head * size..].iter_mut().zip(&mut errors[head * size..]).zip(row) {
-                *value += weight * v;
-                *error += weight_error * v.abs();
-            }
+        fold_terms(weights, rows, [values, errors], |_, (weight, weight_error), v, [value, error]| {
+            [value + weight * v, error + (weight_error + weight * summing) * v.abs()]
         });
         // The engine adds up rotated rows and rotates the result back, which spreads its own errors over the head.
         if let rotation @ 2.. = weights.cache.rotations(size)[1] {
             let relative = (2.0 * summing + sum_error(rotation)) / (rotation as f64).sqrt();
-            for_each_term(weights, rows, #[inline(always)] |row, head, weight, _| {
-                let spread = weight * relative * float::dot(row, row).sqrt();
-                errors[head * size..][..size].iter_mut().for_each(|error| *error += spread);
-            });
+            let mut squares = vec![0.0; weights.positions];
+            for_each_value_tile(weights, rows, #[inline(always)] |first, values| values.squares(&mut squares[first..]));
+            for (head, errors) in weights.heads.iter().zip(errors.chunks_mut(size)) {
+                let spread = relative * float::sum_of(&head.values, &squares, |weight, square| weight * square.sqrt());
+                errors.iter_mut().for_each(|error| *error += spread);
+            }
         }
         // The weights' errors move the normaliser too.
         for ((head, values), errors) in weights.heads.iter().zip(values.chunks(size)).zip(errors.chunks_mut(size)) {
@@ -178,10 +198,8 @@ vectorised! {
     /// What is lost where weights and the running sum of V are halves. Other requests' rows can lie between any two
     /// of the cache's, so every position may be a rounding of its own, which loses at most that position's term.
     fn add_half_sum_errors(weights: &Weights, rows: &[u16], values: &[f64], errors: &mut [f64]) {
-        let (size, mut partial) = (weights.size, vec![0.0; values.len()]);
-        for_each_term(weights, rows, #[inline(always)] |row, head, weight, _| {
-            partial[head * size..].iter_mut().zip(row).for_each(|(sum, v)| *sum += weight * v.abs());
-        });
+        let mut partial = vec![0.0; values.len()];
+        fold_terms(weights, rows, [&mut partial, errors], |_, (weight, _), v, [sum, error]| [sum + weight * v.abs(), error]);
         // Each weight is rounded, and the sum is rescaled whenever a higher score comes, with errors like a random walk.
         let rescaling = sum_error(weights.positions) / U * H;
         for ((partial, value), error) in partial.iter_mut().zip(values).zip(&mut *errors) {
@@ -192,11 +210,8 @@ vectorised! {
         }
         // The kernel's largest weight is 1/8, and a subnormal half is good to 2^-25.
         let underflows: Vec<_> = weights.heads.iter().map(|head| 4.0 * U * float::largest(head.values.iter().copied())).collect();
-        for_each_term(weights, rows, #[inline(always)] |row, head, weight, _| {
-            let underflow = underflows[head];
-            for ((error, partial), v) in errors[head * size..].iter_mut().zip(&partial[head * size..]).zip(row) {
-                *error += -float::larger(-weight * v.abs(), -(H * partial + underflow * (1.0 + v.abs())));
-            }
+        fold_terms(weights, rows, [&mut partial, errors], |head, (weight, _), v, [partial, error]| {
+            [partial, error - float::larger(-weight * v.abs(), -(H * partial + underflows[head] * (1.0 + v.abs())))]
         });
     }
 }

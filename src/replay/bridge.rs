@@ -2,9 +2,8 @@
 
 use super::{Errors, share};
 use crate::math::float::{self, U, largest};
-use crate::math::grid::{GridInput, WEIGHT_EXPONENT};
 use crate::math::vectorised;
-use crate::model::{Description, Matrix, WeightMatrix};
+use crate::model::{Description, WeightMatrix};
 use std::ops::Range;
 
 /// Replayed values. The engine's lie within `errors` of them.
@@ -47,6 +46,11 @@ impl Bounded {
         row
     }
 
+    pub(super) fn resize(&mut self, length: usize) {
+        self.values.resize(length, 0.0);
+        self.errors.resize(length, 0.0);
+    }
+
     pub(super) fn part(&self, range: Range<usize>) -> Self {
         Self { values: self.values[range.clone()].into(), errors: self.errors[range].into() }
     }
@@ -87,35 +91,6 @@ vectorised! {
     /// The share of its bounds that a committed checkpoint uses.
     pub fn share_of_checkpoint(replayed: &Bounded, committed: &[u8]) -> f64 {
         replayed.share_of(&float::widen_f32(committed))
-    }
-}
-
-vectorised! {
-    /// A matrix's exact products as real numbers, with its bias. `relative` is the error of the engine's sums,
-    /// relative to ‖w‖·‖x‖.
-    pub fn scale_products(model: &Description, matrix: Matrix, products: &[i64], input: &GridInput, relative: f64) -> Bounded {
-        let (norms, projection) = (&model.info(matrix).norms, model.projection(matrix));
-        let mut result = Bounded::zeros(products.len());
-        if projection.row_scales.is_empty() {
-            let unit = float::power_of_two(-WEIGHT_EXPONENT) * input.unit;
-            let per_norm = relative * input.norm + input.error;
-            let of_grid = f64::from(projection.grid_error) * input.norm;
-            let codes = &norms.codes[matrix.expert * products.len()..];
-            for (((value, error), &product), &norm) in result.iter_mut().zip(products).zip(codes) {
-                *value = product as f64 * unit;
-                *error = norms.value(norm) * per_norm + of_grid;
-            }
-        }
-        // Integer sums are exact, so all that errs is their conversion and the two scales.
-        for (((value, error), &product), &scale) in result.iter_mut().zip(products).zip(&projection.row_scales) {
-            *value = product as f64 * input.unit * f64::from(scale);
-            *error = 8.0 * U * value.abs();
-        }
-        for ((value, error), &bias) in result.iter_mut().zip(&projection.bias) {
-            *value += f64::from(bias);
-            *error += 2.0 * U * value.abs();
-        }
-        result
     }
 }
 

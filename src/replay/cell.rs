@@ -1,11 +1,14 @@
 //! One position through one segment. Every architecture takes these steps, or leaves some out.
 
 use super::bridge;
-use super::rounding::{Input, check_whole};
-use super::{Bound, Bounded, Heads, KvContext, Layout, Rounding, Routing, Site, Stack, Witness};
+use super::rounding::{Input, Recovery, check_whole};
+use super::{Bound, Bounded, Heads, KvContext, Layout, Products, Rounding, Routing, Site, Stack, Witness};
 use crate::math::grid::{GridInput, Operand};
-use crate::model::Description;
 use crate::model::features::Activation;
+use crate::model::{Description, Role};
+
+/// The elements of an FFN that go from products to codes together, so that they stay in the nearest cache.
+const RUN: usize = 512;
 
 /// What was committed for one cell.
 pub struct Cell<'a> {
@@ -37,13 +40,14 @@ impl<'a, W: Witness> Replay<'a, W> {
     /// Runs from the residual that enters the segment. Returns the logits where the cell has a tail.
     pub fn run(mut self, mut residual: Bounded) -> Result<Option<Bounded>, W::Stop> {
         let (Description { shape, features, norms, .. }, segment) = (self.model, self.cell.segment);
-        let layers = self.layout.layers_of(segment);
+        let (layers, products) = (self.layout.layers_of(segment), &mut Products::new(self.model));
         for (index, layer) in layers.clone().enumerate() {
             let input = self.normed(&residual, &norms[2 * layer]);
-            let Some(attended) = self.attention(layer, &input, self.cell.context.get(index))? else { return Ok(None) };
+            let opened = self.cell.context.get(index);
+            let Some(attended) = self.attention(layer, &input, opened, products)? else { return Ok(None) };
             self.add(&mut residual, attended, &features.layers[layer].post_norms[0]);
 
-            let fed = self.feed_forward(layer, &self.normed(&residual, &norms[2 * layer + 1]))?;
+            let fed = self.feed_forward(layer, &self.normed(&residual, &norms[2 * layer + 1]), products)?;
             self.add(&mut residual, fed, &features.layers[layer].post_norms[1]);
         }
 
@@ -53,7 +57,8 @@ impl<'a, W: Witness> Replay<'a, W> {
             return Ok(None);
         }
         let normed = self.normed(&Bounded::checkpoint(checkpoint), &norms[2 * shape.layers]);
-        let [mut logits] = self.project(shape.layers, Site::Head, &normed, &[0])?;
+        self.project(shape.layers, Site::Head, &normed, &[0], products)?;
+        let mut logits = products.all(Role::Head);
         if let Some(factor) = features.logit_scale {
             bridge::scale(&mut logits, factor.into(), 0.0);
         }
@@ -69,11 +74,13 @@ impl<'a, W: Witness> Replay<'a, W> {
         layer: usize,
         input: &Bounded,
         opened: Option<&KvContext>,
+        products: &mut Products,
     ) -> Result<Option<Bounded>, W::Stop> {
         let (shape, quantiser) = (&self.model.shape, self.layout.profile.errors().quantiser);
-        let [q, k, v] = self.project(layer, Site::Qkv, input, &[0])?;
+        self.project(layer, Site::Qkv, input, &[0], products)?;
         let opened = opened.map(|context| (context, Heads::new(self.model, self.layout, layer, self.cell.position)));
         if let Some((context, heads)) = &opened {
+            let [k, v] = [Role::K, Role::V].map(|role| products.all(role));
             for (head, rows) in context.heads.clone().zip(&context.rows) {
                 self.witness.judge(Bound::Kv, layer, 1, heads.share_of_row(&k, &v, head, rows))?;
             }
@@ -84,29 +91,33 @@ impl<'a, W: Witness> Replay<'a, W> {
 
         let stack = self.stacks(layer, Site::Out).next().expect("every layer has an output projection");
         let record = self.record(stack.record.clone());
-        if stack.format.has_low_bits() {
-            let (context, heads) = opened.expect("a compact layout is replayed with every head");
-            let attended = Input::complete(stack.format, record, &heads.attend(&q, context));
-            return Ok(self.multiply(stack, attended.rounding, attended.operand)?.pop());
-        }
-        let attended = Input::whole(stack.format, record, quantiser);
-        if let Some((context, heads)) = opened {
-            let start = context.heads.start * (shape.heads / shape.kv_heads) * shape.head_size;
-            let share = check_whole(&attended, start, &heads.attend(&q, context), quantiser);
-            self.witness.judge(Bound::Attention, layer, context.heads.len(), share)?;
-        }
-        self.witness.judge(Bound::Rounding, layer, 0, attended.share)?;
-        Ok(self.multiply(stack, attended.rounding, attended.operand)?.pop())
+        let replayed = opened.map(|(context, heads)| (&context.heads, heads.attend(&products.all(Role::Q), context)));
+        let attended = if stack.format.has_low_bits() {
+            let (_, replayed) = replayed.expect("a compact layout is replayed with every head");
+            Input::complete(stack.format, record, &replayed)
+        } else {
+            let attended = Input::whole(stack.format, record, quantiser);
+            if let Some((heads, replayed)) = replayed {
+                let start = heads.start * (shape.heads / shape.kv_heads) * shape.head_size;
+                let share = check_whole(&attended, start, &replayed, quantiser);
+                self.witness.judge(Bound::Attention, layer, heads.len(), share)?;
+            }
+            self.witness.judge(Bound::Rounding, layer, 0, attended.share)?;
+            attended
+        };
+        products.clear();
+        self.multiply(stack, attended.rounding, attended.operand, products)?;
+        Ok(Some(products.all(Role::Out)))
     }
 
     /// The gated FFN, or the weighted sum of those of the experts that ran.
-    fn feed_forward(&mut self, layer: usize, input: &Bounded) -> Result<Bounded, W::Stop> {
-        let Some(route) = self.layout.routes.get(layer) else { return self.gated(layer, input, &[0]) };
-        let [logits] = self.project(layer, Site::Router, input, &[0])?;
-        let Routing { experts, weights, share } = Routing::new(&logits, self.record(route.clone()));
+    fn feed_forward(&mut self, layer: usize, input: &Bounded, products: &mut Products) -> Result<Bounded, W::Stop> {
+        let Some(route) = self.layout.routes.get(layer) else { return self.gated(layer, input, &[0], products) };
+        self.project(layer, Site::Router, input, &[0], products)?;
+        let Routing { experts, weights, share } = Routing::new(&products.all(Role::Router), self.record(route.clone()));
         self.witness.judge(Bound::Routing, layer, 1, share)?;
 
-        let (outputs, width) = (self.gated(layer, input, &experts)?, self.model.shape.width);
+        let (outputs, width) = (self.gated(layer, input, &experts, products)?, self.model.shape.width);
         let mut sum = Bounded::zeros(width);
         for (slot, (weight, error)) in weights.iter().enumerate() {
             let mut output = outputs.part(slot * width..(slot + 1) * width);
@@ -117,13 +128,30 @@ impl<'a, W: Witness> Replay<'a, W> {
     }
 
     /// The outputs of some experts' FFNs, end to end.
-    fn gated(&mut self, layer: usize, input: &Bounded, experts: &[usize]) -> Result<Bounded, W::Stop> {
-        let [mut gate, up] = self.project(layer, Site::GateUp, input, experts)?;
-        match self.model.features.activation {
-            Activation::Silu => bridge::swiglu(&mut gate, &up, self.layout.profile.errors()),
-            Activation::Gelu => bridge::geglu(&mut gate, &up),
+    fn gated(
+        &mut self,
+        layer: usize,
+        input: &Bounded,
+        experts: &[usize],
+        products: &mut Products,
+    ) -> Result<Bounded, W::Stop> {
+        self.project(layer, Site::GateUp, input, experts, products)?;
+        let stack = self.stacks(layer, Site::Down).next().expect("every layer has a down projection");
+        let (mut recovery, [mut gate, mut up]) = (self.recovery(stack), [0, 0].map(Bounded::zeros));
+        let length = stack.format.columns;
+        let run = RUN.next_multiple_of(stack.format.roundings[0].block(length));
+        for rows in (0..length).step_by(run).map(|start| start..length.min(start + run)) {
+            products.read(Role::Gate, rows.clone(), &mut gate);
+            products.read(Role::Up, rows, &mut up);
+            match self.model.features.activation {
+                Activation::Silu => bridge::swiglu(&mut gate, &up, self.layout.profile.errors()),
+                Activation::Gelu => bridge::geglu(&mut gate, &up),
+            }
+            recovery.feed(&gate);
         }
-        self.project(layer, Site::Down, &gate, experts).map(|[down]| down)
+        products.clear();
+        self.multiply_recovered(stack, recovery.finish(), experts, products)?;
+        Ok(products.all(Role::Down))
     }
 
     /// Adds a block's output to the residual, through its norm if it has one.
@@ -151,47 +179,57 @@ impl<'a, W: Witness> Replay<'a, W> {
         bridge::rms_norm(values, weights, self.model.shape.epsilon, self.layout.profile.errors())
     }
 
-    /// The outputs of a site's matrices, expert after expert. The records pin the input, so its errors end here.
-    fn project<const N: usize>(
+    fn recovery(&self, stack: &Stack) -> Recovery<'a> {
+        Recovery::new(stack.format, self.record(stack.record.clone()), self.layout.profile.errors().quantiser)
+    }
+
+    /// Sets `products` to those of a site's matrices. The records pin the input, so its errors end here.
+    fn project(
         &mut self,
         layer: usize,
         site: Site,
         input: &Bounded,
         experts: &[usize],
-    ) -> Result<[Bounded; N], W::Stop> {
-        let mut outputs = std::array::from_fn(|_| Vec::new());
+        products: &mut Products,
+    ) -> Result<(), W::Stop> {
+        products.clear();
         for stack in self.stacks(layer, site) {
-            let record = self.record(stack.record.clone());
-            let input = Input::recover(stack.format, record, input, self.layout.profile.errors().quantiser);
-            self.witness.judge(Bound::Rounding, layer, 1, input.share)?;
-            // Experts share one input, or each has its own.
-            let parts = stack.format.columns / stack.columns;
-            for (slot, &expert) in experts.iter().enumerate() {
-                let products =
-                    self.multiply(&stack.of_expert(expert), input.rounding, input.operand.part(slot % parts, parts))?;
-                for (matrix, output) in stack.matrices.iter().zip(products) {
-                    outputs[matrix.role as usize - site.roles()[0] as usize].push(output);
-                }
-            }
+            let mut recovery = self.recovery(stack);
+            recovery.feed(input);
+            self.multiply_recovered(stack, recovery.finish(), experts, products)?;
         }
-        Ok(outputs.map(Bounded::from_iter))
+        Ok(())
     }
 
-    /// The output of each matrix of a stack.
-    fn multiply(&mut self, stack: &Stack, rounding: Rounding, operand: Operand) -> Result<Vec<Bounded>, W::Stop> {
+    /// Judges an input, and adds its products with a stack in each of some experts.
+    fn multiply_recovered(
+        &mut self,
+        stack: &Stack,
+        input: Input,
+        experts: &[usize],
+        products: &mut Products,
+    ) -> Result<(), W::Stop> {
+        self.witness.judge(Bound::Rounding, stack.layer, 1, input.share)?;
+        // Experts share one input, or each has its own.
+        let parts = stack.format.columns / stack.columns;
+        experts.iter().enumerate().try_for_each(|(slot, &expert)| {
+            self.multiply(&stack.of_expert(expert), input.rounding, input.operand.part(slot % parts, parts), products)
+        })
+    }
+
+    /// Adds the products of a stack.
+    fn multiply(
+        &mut self,
+        stack: &Stack,
+        rounding: Rounding,
+        operand: Operand,
+        products: &mut Products,
+    ) -> Result<(), W::Stop> {
         let input = GridInput::new(operand, stack.weight_bits);
         if !input.norm.is_finite() {
             self.witness.judge(Bound::Rounding, stack.layer, 1, f64::NAN)?;
         }
-        let mut products = vec![0; stack.rows];
-        self.witness.multiply(stack, &input, &mut products)?;
-
-        let (relative, mut rest) = (self.layout.profile.product_error(rounding, stack.columns), &products[..]);
-        let outputs = stack.matrices.iter().map(|&matrix| {
-            let own;
-            (own, rest) = rest.split_at(self.model.shape.size_of(matrix.role).0);
-            bridge::scale_products(self.model, matrix, own, &input, relative)
-        });
-        Ok(outputs.collect())
+        let relative = self.layout.profile.product_error(rounding, stack.columns);
+        self.witness.multiply(stack, &input, products.push(stack, &input, relative))
     }
 }

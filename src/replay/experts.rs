@@ -24,7 +24,7 @@ impl Routing {
         let experts = Vec::from_iter(named.iter().map(|&expert| expert.min(count - 1)));
 
         // The engine compares probabilities, which tie where they underflow.
-        let best = logits.values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let best = float::highest(&logits.values);
         let odds = |expert: usize| {
             let gap = best - logits.values[expert];
             (float::exp(-gap), float::exp(-gap) * (logits.errors[expert] + 2.0 * U * gap + 8.0 * U))

@@ -3,9 +3,10 @@
 use super::record::{self, Blocks, Format};
 use super::{Bounded, Rounding, share};
 use crate::math::float::{self, largest};
-use crate::math::grid::Operand;
+use crate::math::codes::pack_low_bits;
+use crate::math::grid::{Operand, with_block};
 use crate::math::vectorised;
-use zerocopy::transmute_ref;
+use zerocopy::{IntoBytes, transmute_ref};
 
 /// What is known of the step between a block's codes, before the kernel stored it as the scale.
 #[derive(Clone, Copy)]
@@ -29,6 +30,12 @@ impl Step {
     fn recorded(rounding: Rounding, scale: f64, quantiser: f64) -> Self {
         let slack = if rounding.has_half_scales() { float::half_ulp_f16(scale) } else { 0.0 };
         Self { size: scale, slack, error: quantiser * scale.abs() }
+    }
+
+    /// What turns a value into steps.
+    #[inline(always)]
+    fn per_unit(self) -> f64 {
+        if self.size > 0.0 { 1.0 / self.size } else { 0.0 }
     }
 
     /// The share of its bound that the recorded step uses.
@@ -96,17 +103,6 @@ impl Input {
         Self::of(blocks, codes.to_vec(), share)
     }
 
-    /// Finds the input behind a record with the help of the replayed one, and holds it to that.
-    pub fn recover(format: Format, record: &[u8], replayed: &Bounded, quantiser: f64) -> Self {
-        if !format.roundings[0].has_codes() {
-            let input = Self::whole(format, record, quantiser);
-            return Self { share: check_whole(&input, 0, replayed, quantiser), ..input };
-        }
-        let (blocks, mut codes) = (record::split(format, record), vec![0; format.columns]);
-        let share = recover_codes(&blocks, replayed, quantiser, &mut codes);
-        Self::of(blocks, codes, share)
-    }
-
     /// Finds the codes behind low bits, those under a scale that underflowed too, and checks nothing: an opener holds
     /// them to their digest.
     pub fn complete(format: Format, record: &[u8], replayed: &Bounded) -> Self {
@@ -114,36 +110,109 @@ impl Input {
         // Unless a block is all zeros, it has the odd code 127.
         let is_used = |bits: &[u8]| f64::from(bits.iter().any(|&byte| byte != 0));
         let scales = blocks.codes.chunks(blocks.codes.len() / blocks.scales.len()).map(is_used).collect();
-        recover_codes(&Blocks { scales, sums: Vec::new(), ..blocks }, replayed, 0.0, &mut codes);
+        recover_codes(&Blocks { scales, sums: Vec::new(), ..blocks }, 0, replayed, 0.0, &mut codes);
         Self::of(blocks, codes, f64::NAN)
     }
 }
 
+/// Finds the input behind a record with the help of the replayed one, and holds it to that. The replayed one may come
+/// in runs, each of whole blocks.
+pub(super) struct Recovery<'a> {
+    record: Record<'a>,
+    quantiser: f64,
+    /// The elements that have been seen.
+    done: usize,
+    share: f64,
+}
+
+enum Record<'a> {
+    Floats(Input),
+    LowBits(Blocks<'a>, Vec<i8>),
+}
+
+impl<'a> Recovery<'a> {
+    pub fn new(format: Format, record: &'a [u8], quantiser: f64) -> Self {
+        let record = match format.roundings[0].has_codes() {
+            true => Record::LowBits(record::split(format, record), vec![0; format.columns]),
+            false => Record::Floats(Input::whole(format, record, quantiser)),
+        };
+        Self { record, quantiser, done: 0, share: 0.0 }
+    }
+
+    /// Takes the next run.
+    pub fn feed(&mut self, replayed: &Bounded) {
+        let share = match &mut self.record {
+            Record::Floats(input) => check_whole(input, self.done, replayed, self.quantiser),
+            Record::LowBits(blocks, codes) => recover_codes(blocks, self.done, replayed, self.quantiser, codes),
+        };
+        self.share = largest([self.share, share].into_iter());
+        self.done += replayed.values.len();
+    }
+
+    /// The input, after the last run.
+    pub fn finish(self) -> Input {
+        match self.record {
+            Record::Floats(input) => Input { share: self.share, ..input },
+            Record::LowBits(blocks, codes) => Input::of(blocks, codes, self.share),
+        }
+    }
+}
+
 vectorised! {
-    fn recover_codes(record: &Blocks, replayed: &Bounded, quantiser: f64, codes: &mut [i8]) -> f64 {
-        let (size, mut worst) = (codes.len() / record.scales.len(), 0.0);
-        let blocks = replayed.values.chunks_exact(size).zip(replayed.errors.chunks_exact(size));
-        let records = codes.chunks_exact_mut(size).zip(record.codes.chunks_exact(size / 8)).zip(&record.scales);
-        for (block, ((values, errors), ((codes, bits), &scale))) in blocks.zip(records).enumerate() {
-            let (step, recorded) = (Step::replayed(values, errors, quantiser), Step::recorded(record.rounding, scale, quantiser));
-            worst = largest([worst, step.scale_share(recorded)].into_iter());
-            let per_unit = if step.size > 0.0 { 1.0 / step.size } else { 0.0 };
-            let runs = codes.chunks_exact_mut(32).zip(bits.as_chunks().0).take(if scale == 0.0 { 0 } else { size });
-            for (run, (codes, &bits)) in runs.enumerate() {
-                let bits = u32::from_le_bytes(bits);
-                let elements = codes.iter_mut().zip(&values[32 * run..]).zip(&errors[32 * run..]).enumerate();
-                let shares = elements.map(|(i, ((code, &value), &error))| {
-                    let low_bit = f64::from((bits >> i & 1) as i32);
-                    let nearest = 2.0 * float::round((value * per_unit - low_bit) * 0.5) + low_bit;
-                    *code = float::round_to_int(nearest).clamp(-127, 127) as i8;
-                    step.code_share(nearest, value, error)
-                });
-                worst = largest([worst, largest(shares)].into_iter());
+    /// Fills in the codes from `offset` on, as far as `replayed` goes, and returns the share of their bounds that they use.
+    fn recover_codes(record: &Blocks, offset: usize, replayed: &Bounded, quantiser: f64, codes: &mut [i8]) -> f64 {
+        with_block(codes.len() / record.scales.len(), #[inline(always)] |size| {
+            let (codes, bits) = (&mut codes[offset..][..replayed.values.len()], &record.codes[offset / 8..]);
+            let blocks = || replayed.values.chunks_exact(size).zip(replayed.errors.chunks_exact(size));
+            let (scales, mut steps) = (&record.scales[offset / size..], Vec::with_capacity(codes.len() / size));
+            for (values, errors) in blocks() {
+                steps.push(Step::replayed(values, errors, quantiser));
             }
-            if let Some(&sum) = record.sums.get(block) {
-                let known = if scale == 0.0 { recorded } else { step };
-                worst = largest([worst, known.sum_share(sum, total(codes))].into_iter());
+
+            // The nearest code lies within half a step, and so uses nothing of its bound.
+            for ((codes, (values, _)), step) in codes.chunks_exact_mut(size).zip(blocks()).zip(&steps) {
+                let per_unit = step.per_unit();
+                for (code, value) in codes.iter_mut().zip(values) {
+                    *code = float::round_to_int(value * per_unit) as i8;
+                }
             }
+            // Only near a tie does an honest record have the other low bit.
+            let (mut nearest_bits, mut worst) = (vec![0; codes.len() / 8], 0.0);
+            pack_low_bits(codes.as_bytes().as_chunks().0.iter(), &mut nearest_bits);
+            let all_bits = nearest_bits.chunks_exact(size / 8).zip(bits.chunks_exact(size / 8));
+            let known = codes.chunks_exact_mut(size).zip(all_bits).zip(steps.iter().zip(scales));
+            for (block, ((values, errors), ((codes, (nearest_bits, bits)), (&step, &scale)))) in blocks().zip(known).enumerate() {
+                let recorded = Step::recorded(record.rounding, scale, quantiser);
+                worst = largest([worst, step.scale_share(recorded)].into_iter());
+                if scale == 0.0 {
+                    codes.fill(0);
+                } else if nearest_bits != bits {
+                    worst = largest([worst, follow_bits(step, bits, values, errors, codes)].into_iter());
+                }
+                if let Some(&sum) = record.sums.get(offset / size + block) {
+                    let known = if scale == 0.0 { recorded } else { step };
+                    worst = largest([worst, known.sum_share(sum, total(codes))].into_iter());
+                }
+            }
+            worst
+        })
+    }
+}
+
+vectorised! {
+    /// Gives each element of a block the nearest code with its low bit, and returns the share of their bounds that they use.
+    fn follow_bits(step: Step, bits: &[u8], values: &[f64], errors: &[f64], codes: &mut [i8]) -> f64 {
+        let (per_unit, mut worst) = (step.per_unit(), 0.0);
+        for (run, (codes, &bits)) in codes.chunks_exact_mut(32).zip(bits.as_chunks().0).enumerate() {
+            let bits = u32::from_le_bytes(bits);
+            let elements = codes.iter_mut().zip(&values[32 * run..]).zip(&errors[32 * run..]).enumerate();
+            let shares = elements.map(|(i, ((code, &value), &error))| {
+                let low_bit = f64::from((bits >> i & 1) as i32);
+                let nearest = 2.0 * float::round((value * per_unit - low_bit) * 0.5) + low_bit;
+                *code = float::round_to_int(nearest).clamp(-127, 127) as i8;
+                step.code_share(nearest, value, error)
+            });
+            worst = largest([worst, largest(shares)].into_iter());
         }
         worst
     }

@@ -55,7 +55,7 @@ fn share_of_best(mut replayed: Bounded, best: impl Iterator<Item = (u32, f32)>) 
 vectorised! {
     /// The log-sum-exp, which moves by the mean of its terms' errors.
     fn log_total(logits: &Bounded) -> (f64, f64) {
-        let best = logits.values.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        let best = float::highest(&logits.values);
         let mut weights = vec![0.0; logits.values.len()];
         for (weight, logit) in weights.iter_mut().zip(&logits.values) {
             *weight = float::exp(logit - best);

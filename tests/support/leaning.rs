@@ -5,7 +5,7 @@ use super::Random;
 use commitllm::math::float::{U, largest, widen_f16};
 use commitllm::math::grid::{GridInput, Operand};
 use commitllm::provider::{Batch, Provider, Row};
-use commitllm::replay::{Bounded, Heads, KvContext, Rounding, Site, bridge};
+use commitllm::replay::{Bounded, Heads, KvContext, Products, Rounding, Site, bridge};
 use zerocopy::IntoBytes;
 
 /// How much of its bound each kind of value takes.
@@ -90,12 +90,9 @@ impl<'a> LeaningEngine<'a> {
             GridInput::new(operand, stack.weight_bits),
             layout.profile.product_error(stack.format.roundings[0], stack.format.columns),
         );
-        std::array::from_fn(|index| {
-            let matrix = stack.matrices[index];
-            let mut products = vec![0; layout.shape.size_of(matrix.role).0];
-            model.multiply(&[matrix], &input, &mut products);
-            bridge::scale_products(model.description(), matrix, &products, &input, relative)
-        })
+        let mut products = Products::new(model.description());
+        model.multiply(&stack.matrices, &input, products.push(stack, &input, relative));
+        std::array::from_fn(|index| products.all(stack.matrices[index].role))
     }
 
     /// Runs the next position, and returns its logits.

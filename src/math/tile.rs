@@ -1,0 +1,183 @@
+//! A few rows of a tall matrix, widened to `f64` and laid out so that sums along or across them stay in registers.
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The rows that a tile holds.
+pub const ROWS: usize = 16;
+
+const LANES: usize = 16;
+
+/// Neighbouring elements of one row, on cache lines of their own.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C, align(64))]
+pub struct Strip([f64; LANES]);
+
+/// Cuts a row into strips, and fills up the last with zeros.
+#[inline(always)]
+fn strips_of(row: &[f64]) -> impl Iterator<Item = Strip> {
+    let (whole, rest) = row.as_chunks();
+    let last = (!rest.is_empty()).then(|| std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(0.0)));
+    whole.iter().copied().chain(last).map(Strip)
+}
+
+/// Vectors as long as a tile's rows.
+pub struct Vectors {
+    length: usize,
+    strips: Vec<Strip>,
+}
+
+impl Vectors {
+    /// From vectors of one length, end to end.
+    pub fn new(values: &[f64], length: usize) -> Self {
+        Self { length, strips: values.chunks(length).flat_map(strips_of).collect() }
+    }
+
+    /// Each vector.
+    #[inline(always)]
+    pub fn iter(&self) -> impl Iterator<Item = &[Strip]> {
+        self.strips.chunks_exact(self.length.div_ceil(LANES))
+    }
+
+    /// Each vector.
+    #[inline(always)]
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut [Strip]> {
+        self.strips.chunks_exact_mut(self.length.div_ceil(LANES))
+    }
+
+    /// Writes them end to end.
+    pub fn copy_to(&self, values: &mut [f64]) {
+        for (values, strips) in values.chunks_mut(self.length).zip(self.iter()) {
+            values.as_mut_bytes().copy_from_slice(&strips.as_bytes()[..8 * self.length]);
+        }
+    }
+}
+
+/// [`ROWS`] rows of one length.
+pub struct Tile {
+    /// The first strip of every row, then the second, and so on.
+    columns: Vec<[Strip; ROWS]>,
+}
+
+impl Tile {
+    /// Rows of zeros.
+    pub fn new(length: usize) -> Self {
+        Self { columns: vec![Default::default(); length.div_ceil(LANES)] }
+    }
+
+    /// Sets one row.
+    #[inline(always)]
+    pub fn set(&mut self, row: usize, values: &[f64]) {
+        self.columns.iter_mut().zip(strips_of(values)).for_each(|(column, strip)| column[row] = strip);
+    }
+
+    /// Sets rows from the `f16` values that start `stride` apart, if the CPU can widen rows of this length. Unlike
+    /// [`widen_f16`](super::float::widen_f16) it keeps infinities.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub fn try_set_halves(&mut self, halves: &[u16], stride: usize, length: usize) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if length.is_multiple_of(LANES) && super::Isa::current() >= super::Isa::Avx2 && is_x86_feature_detected!("f16c")
+        {
+            match super::Isa::current() {
+                // SAFETY: `current` names only what the CPU has.
+                super::Isa::Avx512 => unsafe { x86::set_halves_avx512(self, halves, stride) },
+                // SAFETY: F16C was detected.
+                _ => unsafe { x86::set_halves_f16c(self, halves, stride) },
+            }
+            return true;
+        }
+        false
+    }
+
+    /// `Σ term(vector[i], row[i])` for each row, as far as `sums` goes. The term of two zeros must be zero.
+    #[inline(always)]
+    pub fn sum_along(&self, vector: &[Strip], sums: &mut [f64], term: impl Fn(f64, f64) -> f64) {
+        const HALF: usize = LANES / 2;
+        #[repr(align(64))]
+        struct Partial([[f64; HALF]; ROWS]);
+
+        let mut partial = Partial([[0.0; HALF]; ROWS]);
+        for (block, partial) in partial.0.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            let mut lanes = [[0.0; HALF]; 4];
+            for (column, Strip(own)) in self.columns.iter().zip(vector) {
+                for (lanes, Strip(row)) in lanes.iter_mut().zip(&column.as_chunks::<4>().0[block]) {
+                    for lane in 0..HALF {
+                        lanes[lane] += term(own[lane], row[lane]) + term(own[lane + HALF], row[lane + HALF]);
+                    }
+                }
+            }
+            *partial = lanes;
+        }
+        // Without the barrier LLVM lets the shape of the fold narrow the vectors of the loop before it.
+        let Partial(partial) = std::hint::black_box(&partial);
+        let [mut fours, mut twos, mut ones] = [[0.0; ROWS * HALF / 2]; 3];
+        add_pairs(partial.as_flattened(), &mut fours);
+        add_pairs(std::hint::black_box(&fours), &mut twos);
+        add_pairs(&std::hint::black_box(&twos)[..2 * ROWS], &mut ones);
+        match sums.first_chunk_mut::<ROWS>() {
+            Some(sums) => sums.copy_from_slice(&ones[..ROWS]),
+            None => sums.copy_from_slice(&ones[..sums.len()]),
+        }
+    }
+
+    /// The sum of each row's squares, as far as `sums` goes.
+    #[inline(always)]
+    pub fn squares(&self, sums: &mut [f64]) {
+        self.sum_along(self.columns.as_flattened(), sums, |_, element| element * element);
+    }
+
+    /// Takes two numbers for each column down the rows, as far as `per_row` goes. `step` gets the row's pair from that,
+    /// the row's element, and the two.
+    #[inline(always)]
+    pub fn fold_down(
+        &self,
+        per_row: [&[f64]; 2],
+        [firsts, seconds]: [&mut [Strip]; 2],
+        step: impl Fn((f64, f64), f64, [f64; 2]) -> [f64; 2],
+    ) {
+        for ((column, Strip(firsts)), Strip(seconds)) in self.columns.iter().zip(firsts).zip(seconds) {
+            let (mut first, mut second) = (*firsts, *seconds);
+            for ((Strip(row), &a), &b) in column.iter().zip(per_row[0]).zip(per_row[1]) {
+                for lane in 0..LANES {
+                    [first[lane], second[lane]] = step((a, b), row[lane], [first[lane], second[lane]]);
+                }
+            }
+            (*firsts, *seconds) = (first, second);
+        }
+    }
+}
+
+#[inline(always)]
+fn add_pairs(values: &[f64], sums: &mut [f64]) {
+    sums.iter_mut().zip(values.as_chunks().0).for_each(|(sum, [first, second])| *sum = first + second);
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use super::{LANES, ROWS, Strip, Tile};
+    use std::arch::x86_64::*;
+    use zerocopy::transmute;
+
+    #[inline(always)]
+    fn set_halves(tile: &mut Tile, halves: &[u16], stride: usize, widen: impl Fn([__m128i; 2]) -> Strip) {
+        for (row, halves) in (0..ROWS).zip(halves.chunks(stride)) {
+            for (column, &halves) in tile.columns.iter_mut().zip(halves.as_chunks::<LANES>().0) {
+                column[row] = widen(transmute!(halves));
+            }
+        }
+    }
+
+    #[target_feature(enable = "avx512f")]
+    pub fn set_halves_avx512(tile: &mut Tile, halves: &[u16], stride: usize) {
+        let widen = |eight| _mm512_cvtps_pd(_mm256_cvtph_ps(eight));
+        set_halves(tile, halves, stride, |[low, high]| transmute!([widen(low), widen(high)]));
+    }
+
+    #[target_feature(enable = "f16c")]
+    pub fn set_halves_f16c(tile: &mut Tile, halves: &[u16], stride: usize) {
+        let widen = |eight| {
+            let [low, high]: [__m128; 2] = transmute!(_mm256_cvtph_ps(eight));
+            [_mm256_cvtps_pd(low), _mm256_cvtps_pd(high)]
+        };
+        set_halves(tile, halves, stride, |[low, high]| transmute!([widen(low), widen(high)]));
+    }
+}
