@@ -20,6 +20,7 @@ pub mod model;
 pub mod provider;
 pub mod replay;
 pub mod spec;
+pub mod threads;
 pub mod verifier;
 pub mod wire;
 

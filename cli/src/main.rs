@@ -69,8 +69,8 @@ enum Command {
 
 fn verify(path: &Path, trust: &Trust, html: Option<&Path>) -> Result<Verdict> {
     let bytes = files::map(path)?;
-    let bundle = Bundle::decode(&bytes).with_context(|| path.display().to_string())?;
-    let verifier = trust.verifier()?;
+    let (verifier, bundle) = commitllm::threads::both(|| trust.verifier(), || Bundle::decode(&bytes));
+    let (bundle, verifier) = (bundle.with_context(|| path.display().to_string())?, verifier?);
     let [saved, given] = [bundle.model, verifier.description().identity].map(hex::encode);
     ensure!(
         saved == given,

@@ -19,6 +19,7 @@ mod schema;
 mod splitter;
 mod syntax;
 mod template;
+mod texts;
 mod tokenizer;
 
 pub use decode::DecodeSpec;

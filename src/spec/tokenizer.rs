@@ -1,7 +1,9 @@
 //! Byte-pair and SentencePiece tokenizers that agree with llama.cpp's.
 
 use super::splitter::Words;
+use super::texts::Texts;
 use crate::model::{Splitter, TokenKind, TokenizerModel, Vocabulary};
+use crate::threads;
 use foldhash::HashMap;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -23,9 +25,8 @@ const BYTE_CHARS: [char; 256] = {
 
 /// Text to tokens and back.
 pub struct Tokenizer {
-    texts: Vec<Box<str>>,
+    texts: Texts,
     kinds: Vec<TokenKind>,
-    ids: HashMap<Box<str>, u32>,
     /// Tokens that are matched whole, longest first, and whether each swallows the white space after it.
     special: Vec<(u32, bool)>,
     algorithm: Algorithm,
@@ -72,29 +73,27 @@ struct Scratch {
 impl Tokenizer {
     /// Builds the lookup tables.
     pub fn new(vocabulary: &Vocabulary) -> Self {
-        let texts: Vec<Box<str>> = vocabulary.texts().map(Box::from).collect();
+        let (texts, algorithm) = match &vocabulary.model {
+            TokenizerModel::Scored { scores, space_prefix } => {
+                (Texts::new(vocabulary), Algorithm::Scored { scores: scores.clone(), space_prefix: *space_prefix })
+            }
+            TokenizerModel::Merged { splitter, merges } => {
+                // In reverse, so that a pair listed twice keeps its first rank.
+                let ranks = || merges.iter().enumerate().rev().map(|(rank, &pair)| (pair, rank as u32)).collect();
+                let ((texts, words), ranks) = threads::both(|| (Texts::new(vocabulary), Words::new(*splitter)), ranks);
+                (texts, Algorithm::Merged { splitter: *splitter, words, ranks })
+            }
+        };
         let is_special = |&id: &u32| {
             matches!(vocabulary.kinds[id as usize], TokenKind::Control | TokenKind::UserDefined)
-                && !texts[id as usize].is_empty()
+                && !texts.of(id).is_empty()
         };
-        let mut special: Vec<_> = (0..texts.len() as u32)
+        let mut special: Vec<_> = (0..vocabulary.kinds.len() as u32)
             .filter(is_special)
             .map(|id| (id, vocabulary.trimming.binary_search(&id).is_ok()))
             .collect();
-        special.sort_by_key(|&(id, _)| Reverse(texts[id as usize].len()));
-        let algorithm = match &vocabulary.model {
-            TokenizerModel::Scored { scores, space_prefix } => {
-                Algorithm::Scored { scores: scores.clone(), space_prefix: *space_prefix }
-            }
-            TokenizerModel::Merged { splitter, merges } => Algorithm::Merged {
-                splitter: *splitter,
-                words: Words::new(*splitter),
-                // In reverse, so that a pair listed twice keeps its first rank.
-                ranks: merges.iter().enumerate().rev().map(|(rank, &pair)| (pair, rank as u32)).collect(),
-            },
-        };
+        special.sort_by_key(|&(id, _)| Reverse(texts.of(id).len()));
         Self {
-            ids: texts.iter().enumerate().map(|(id, text)| (text.clone(), id as u32)).collect(),
             texts,
             kinds: vocabulary.kinds.clone(),
             special,
@@ -105,8 +104,7 @@ impl Tokenizer {
     }
 
     pub(super) fn markers(&self) -> (Marker<'_>, Marker<'_>) {
-        let marker =
-            |(id, added): (Option<u32>, bool)| Marker { text: id.map_or("", |id| &self.texts[id as usize]), added };
+        let marker = |(id, added): (Option<u32>, bool)| Marker { text: id.map_or("", |id| self.texts.of(id)), added };
         (marker(self.bos), marker(self.eos))
     }
 
@@ -134,8 +132,8 @@ impl Tokenizer {
                     }
                     let whole = matches!(splitter, Splitter::Llama3 | Splitter::Tekken)
                         || (*splitter == Splitter::Gemma4 && word.starts_with('\n'));
-                    match whole.then(|| self.ids.get(spelled.as_str())).flatten() {
-                        Some(&id) => tokens.push(id),
+                    match whole.then(|| self.texts.find(&spelled)).flatten() {
+                        Some(id) => tokens.push(id),
                         None => self.merge(&spelled, &mut scratch, &mut tokens),
                     }
                 }),
@@ -148,7 +146,7 @@ impl Tokenizer {
     fn fragments<'a>(&self, text: &'a str) -> Vec<Fragment<'a>> {
         let mut fragments = Vec::from_iter((!text.is_empty()).then_some(Fragment::Text(text)));
         for &(id, trims) in &self.special {
-            let needle = &*self.texts[id as usize];
+            let needle = self.texts.of(id);
             if !text.contains(needle) {
                 continue;
             }
@@ -174,7 +172,7 @@ impl Tokenizer {
         match &self.algorithm {
             Algorithm::Merged { ranks, .. } => ranks.get(&[left.id?, right.id?]).map(|&rank| rank.into()),
             Algorithm::Scored { scores, .. } => {
-                let score = scores[*self.ids.get(&word[left.start..right.end])? as usize];
+                let score = scores[self.texts.find(&word[left.start..right.end])? as usize];
                 // The magnitudes of floats order as their bits do.
                 let magnitude = i64::from(score.abs().to_bits());
                 Some(if score < 0.0 { magnitude } else { -magnitude })
@@ -183,7 +181,7 @@ impl Tokenizer {
     }
 
     fn merge(&self, word: &str, Scratch { symbols, queue }: &mut Scratch, tokens: &mut Vec<u32>) {
-        let id_of = |start: usize, end: usize| self.ids.get(&word[start..end]).copied();
+        let id_of = |start: usize, end: usize| self.texts.find(&word[start..end]);
         let offer = |symbols: &[Symbol], left: usize| {
             let right = *symbols.get(symbols[left].next)?;
             Some(Reverse((self.priority(word, symbols[left], right)?, left, right.end)))
@@ -222,19 +220,19 @@ impl Tokenizer {
 
     /// The fallback for a byte of text that makes no token. Without one the byte is dropped, as in llama.cpp.
     fn byte_token(&self, byte: u8) -> Option<u32> {
-        let spelled = (!self.is_byte_level()).then(|| self.ids.get(format!("<0x{byte:02X}>").as_str())).flatten();
-        spelled.or_else(|| self.ids.get(str::from_utf8(&[byte]).ok()?)).copied()
+        let spelled = (!self.is_byte_level()).then(|| self.texts.find(&format!("<0x{byte:02X}>"))).flatten();
+        spelled.or_else(|| self.texts.find(str::from_utf8(&[byte]).ok()?))
     }
 
     /// The number of tokens.
     pub fn size(&self) -> usize {
-        self.texts.len()
+        self.kinds.len()
     }
 
     /// Appends the bytes that a token adds to a reply. With `markers`, the control tokens that mark reasoning and tool
     /// calls add their text.
     pub fn append_piece(&self, token: u32, markers: bool, bytes: &mut Vec<u8>) {
-        let text = &*self.texts[token as usize];
+        let text = self.texts.of(token);
         match self.kinds[token as usize] {
             TokenKind::Control if markers && super::syntax::is_marker(text) => bytes.extend(text.as_bytes()),
             TokenKind::Control | TokenKind::Unused => {}

@@ -6,12 +6,15 @@ use crate::model::lists::at_most;
 use crate::model::{Description, MAX_MATRICES, features::Features};
 use crate::replay::Profile;
 use crate::wire::envelope::Kind;
-use crate::{Error, Result};
+use crate::{Error, Result, threads};
 use borsh::BorshDeserialize;
+use flate2::Compression;
+use flate2::bufread::{DeflateDecoder, DeflateEncoder};
+use std::io::{BufReader, Read};
 use zeroize::Zeroizing;
 
 /// The most bytes that a description may unpack to.
-const MAX_DESCRIPTION: usize = 512 << 20;
+const MAX_DESCRIPTION: u64 = 512 << 20;
 const ELEMENT_BITS: u32 = 61;
 
 /// What a key file holds.
@@ -48,18 +51,25 @@ fn pack(elements: &[u64]) -> Zeroizing<Vec<u8>> {
 }
 
 fn unpack(bytes: &[u8]) -> Zeroizing<Vec<u64>> {
-    let element = |index: usize| {
-        let (bit, mut window) = (index * ELEMENT_BITS as usize, [0; 16]);
-        window.iter_mut().zip(&bytes[bit / 8..]).for_each(|(own, &byte)| *own = byte);
-        (u128::from_le_bytes(window) >> (bit % 8)) as u64 & P
+    let eight = |bytes: &[u8; ELEMENT_BITS as usize]| {
+        std::array::from_fn::<_, 8, _>(|index| {
+            let bit = index * ELEMENT_BITS as usize;
+            let start = (bit / 8).min(bytes.len() - 16);
+            (u128::from_le_bytes(bytes[start..].as_chunks().0[0]) >> (bit - 8 * start)) as u64 & P
+        })
     };
-    Zeroizing::new((0..8 * bytes.len() / ELEMENT_BITS as usize).map(element).collect())
+    let ((whole, rest), mut last) = (bytes.as_chunks(), Zeroizing::new([0; ELEMENT_BITS as usize]));
+    last[..rest.len()].copy_from_slice(rest);
+    let mut elements = Vec::from_iter(whole.iter().chain([&*last]).map(eight)).into_flattened();
+    elements.truncate(8 * bytes.len() / ELEMENT_BITS as usize);
+    elements.into()
 }
 
 /// A file in the latest version.
 pub fn encode(model: &Description, seed: &[u8; 32], widest: Profile, folds: &[u64]) -> Zeroizing<Vec<u8>> {
     let public = borsh::to_vec(&(model, model.shape.experts, &model.features)).expect("a description has no NaN");
-    let deflated = miniz_oxide::deflate::compress_to_vec(&public, 6);
+    let mut deflated = Vec::new();
+    DeflateEncoder::new(&public[..], Compression::default()).read_to_end(&mut deflated).expect("both are in memory");
     Kind::Key.encode_latest_file(&(deflated, seed, widest == Profile::GgmlCuda, &*pack(folds))).into()
 }
 
@@ -72,18 +82,21 @@ fn from_version_1(content: &[u8]) -> Result<Stored> {
 }
 
 fn from_version_2(content: &[u8]) -> Result<Stored> {
-    let ((deflated, seed, serves_cuda, length), packed): ((Vec<u8>, [u8; 32], bool, u32), _) =
-        Kind::Key.decode_start(content)?;
-    require!(packed.len() == length as usize, "the verifier key is malformed: its folds have the wrong size");
     let malformed = |cause: String| Error::Invalid(format!("the verifier key is malformed: {cause}"));
-    let public = miniz_oxide::inflate::decompress_to_vec_with_limit(&deflated, MAX_DESCRIPTION)
-        .map_err(|error| malformed(error.to_string()))?;
+    let (length, rest) = Kind::Key.decode_start::<u32>(content)?;
+    let (deflated, mut packed) =
+        rest.split_at_checked(length as usize).ok_or_else(|| malformed("it ends too soon".into()))?;
+    let (seed, serves_cuda, length) =
+        <([u8; 32], bool, u32)>::deserialize(&mut packed).map_err(|error| malformed(error.to_string()))?;
+    require!(packed.len() == length as usize, "the verifier key is malformed: its folds have the wrong size");
+    let mut inflated = BufReader::with_capacity(1 << 18, DeflateDecoder::new(deflated).take(MAX_DESCRIPTION));
+    let (public, folds) = threads::both(|| borsh::from_reader(&mut inflated), || unpack(packed));
     let mut description: Description;
     let (experts, features);
-    (description, experts, features) = borsh::from_slice(&public).map_err(|error| malformed(error.to_string()))?;
+    (description, experts, features) = public.map_err(|error| malformed(error.to_string()))?;
     (description.shape.experts, description.features) = (experts, features);
     let widest = if serves_cuda { Profile::GgmlCuda } else { Profile::GgmlCpu };
-    Ok(Stored { description, seed: seed.into(), widest, folds: unpack(packed) })
+    Ok(Stored { description, seed: seed.into(), widest, folds })
 }
 
 /// Reads a file of any version.
