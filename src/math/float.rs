@@ -81,17 +81,34 @@ pub fn larger(value: f64, floor: f64) -> f64 {
     if value < floor { floor } else { value }
 }
 
+/// The r within ±ln √2 and the power of two whose product with e^r is e^`x`, for `x` clamped to ±700.
+#[inline(always)]
+fn reduce_exponent(x: f64) -> (f64, f64) {
+    let above = larger(x, -700.0);
+    let clamped = if above > 700.0 { 700.0 } else { above };
+    let halvings = clamped * std::f64::consts::LOG2_E;
+    (clamped - round(halvings) * std::f64::consts::LN_2, power_of_two(round_to_int(halvings)))
+}
+
+/// 1/(1 + e^−`x`) within a relative 1e-11, for `x` from −700 up. Below that it stays as it is there.
+#[inline(always)]
+pub fn sigmoid(x: f64) -> f64 {
+    // Padé's quotient for e^r shares the one division.
+    let (r, power) = reduce_exponent(x);
+    let (even, odd) = (1680.0 + r * r * (180.0 + r * r), r * (840.0 + 20.0 * (r * r)));
+    let rising = (even + odd) * power;
+    rising / (rising + (even - odd))
+}
+
 /// e^`x` within a relative 1e-11. It is 0 below −700, and stays at e^700 above 700.
 #[inline(always)]
 pub fn exp(x: f64) -> f64 {
-    let clamped = -larger(-larger(x, -700.0), -700.0);
-    let halvings = round(clamped * std::f64::consts::LOG2_E);
-    let r = clamped - halvings * std::f64::consts::LN_2;
+    let (r, power) = reduce_exponent(x);
     let mut series = 1.0 / 362_880.0;
     for factorial in [40_320.0, 5_040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
         series = series * r + 1.0 / factorial;
     }
-    if x < -700.0 { 0.0 } else { series * power_of_two(round_to_int(halvings)) }
+    if x < -700.0 { 0.0 } else { series * power }
 }
 
 /// tanh `x` within a relative 1e-10.
@@ -152,7 +169,7 @@ pub fn largest(values: impl Iterator<Item = f64>) -> f64 {
 
 /// Orders as the magnitude does. It is signed, since AVX2 compares no unsigned integers.
 #[inline(always)]
-pub fn magnitude_bits(value: f64) -> i64 {
+fn magnitude_bits(value: f64) -> i64 {
     value.to_bits() as i64 & i64::MAX
 }
 
@@ -168,11 +185,22 @@ pub fn highest(values: &[f64]) -> f64 {
 /// Widens little-endian `f32` values.
 #[inline(always)]
 pub fn widen_f32(bytes: &[u8]) -> Vec<f64> {
-    let mut values = vec![0.0; bytes.len() / 4];
-    for (value, bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
-        *value = f32::from_le_bytes(*bytes).into();
-    }
+    let mut values = Vec::new();
+    append(&mut values, bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes).into()));
     values
+}
+
+/// [`Vec::extend`], in a loop that is always inlined and so vectorises with its caller.
+#[inline(always)]
+pub fn append<T>(list: &mut Vec<T>, items: impl ExactSizeIterator<Item = T>) {
+    list.reserve(items.len());
+    let mut length = list.len();
+    for (place, item) in list.spare_capacity_mut().iter_mut().zip(items) {
+        place.write(item);
+        length += 1;
+    }
+    // SAFETY: the loop has written every element up to there.
+    unsafe { list.set_len(length) }
 }
 
 /// Widens the bits of an `f16`. Infinities become NaN.

@@ -53,7 +53,7 @@ impl Operand {
 /// An [`Operand`] on its grid.
 #[derive(Default)]
 pub struct GridInput {
-    /// The elements, in multiples of `unit`.
+    /// The elements, in multiples of `unit`. Beside codes, only [`Self::new`] gives them.
     pub values: Vec<i64>,
     /// The codes, if the operand has any.
     pub codes: Vec<i8>,
@@ -74,6 +74,12 @@ pub struct GridInput {
 impl GridInput {
     /// Takes the finest grid that suits weight rows whose integer norms are below 2^`weight_bits`.
     pub fn new(operand: Operand, weight_bits: i64) -> Self {
+        let input = Self::in_blocks(operand, weight_bits);
+        if input.codes.is_empty() { input } else { Self { values: expand(&input.codes, &input.scales), ..input } }
+    }
+
+    /// The same without `values` where there are codes, which say as much in an eighth of the room.
+    pub fn in_blocks(operand: Operand, weight_bits: i64) -> Self {
         match operand {
             Operand::Float(values) => {
                 let snapped = snap(&values, &vec![1.0; values.len()], weight_bits);
@@ -83,20 +89,25 @@ impl GridInput {
                 let (blocks, mut squares) = (scales.len(), square_sums(&codes, scales.len()));
                 // Each excess is one more element of the input.
                 for (block, (sum, codes)) in sums.iter().zip(codes.chunks(codes.len() / blocks)).enumerate() {
-                    scales.push(sum - scales[block] * codes.iter().map(|&code| f64::from(code)).sum::<f64>());
+                    scales.push(sum - scales[block] * code_sum(codes));
                     squares.push(1.0);
                 }
                 let mut snapped = snap(&scales, &squares, weight_bits);
                 let excess = snapped.scales.split_off(blocks);
-                Self { values: expand(&codes, &snapped.scales), codes, excess, half_weights, ..snapped }
+                Self { codes, excess, half_weights, ..snapped }
             }
             Operand::Row { codes, scale } => {
-                let (values, norm) =
-                    (codes.iter().map(|&code| code.into()).collect(), square_sums(&codes, 1)[0].sqrt());
-                Self { values, codes, scales: vec![1], unit: scale, norm: scale.abs() * norm, ..Self::default() }
+                let norm = scale.abs() * square_sums(&codes, 1)[0].sqrt();
+                Self { codes, scales: vec![1], unit: scale, norm, ..Self::default() }
             }
         }
     }
+}
+
+/// The sum of some codes.
+#[inline(always)]
+pub(crate) fn code_sum(codes: &[i8]) -> f64 {
+    codes.iter().map(|&code| i32::from(code)).sum::<i32>().into()
 }
 
 /// Calls `work` with the length of a block, as a constant where it is a usual one, so that loops over a block unroll.
@@ -142,15 +153,12 @@ vectorised! {
 
 vectorised! {
     fn expand(codes: &[i8], scales: &[i64]) -> Vec<i64> {
-        let mut values = vec![0; codes.len()];
-        let size = codes.len() / scales.len();
-        for ((values, codes), &scale) in values.chunks_exact_mut(size).zip(codes.chunks_exact(size)).zip(scales) {
-            for (values, codes) in values.as_chunks_mut::<32>().0.iter_mut().zip(codes.as_chunks::<32>().0) {
-                for (value, &code) in values.iter_mut().zip(codes) {
-                    *value = scale * i64::from(code);
-                }
+        let mut values = Vec::with_capacity(codes.len());
+        with_block(codes.len() / scales.len(), #[inline(always)] |size| {
+            for (codes, &scale) in codes.chunks_exact(size).zip(scales) {
+                float::append(&mut values, codes.iter().map(|&code| scale * i64::from(code)));
             }
-        }
+        });
         values
     }
 }

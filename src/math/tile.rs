@@ -122,6 +122,7 @@ impl Tile {
     /// The sum of each row's squares, as far as `sums` goes.
     #[inline(always)]
     pub fn squares(&self, sums: &mut [f64]) {
+        // Any vector that is long enough will do.
         self.sum_along(self.columns.as_flattened(), sums, |_, element| element * element);
     }
 
@@ -157,19 +158,24 @@ mod x86 {
     use std::arch::x86_64::*;
     use zerocopy::transmute;
 
-    #[inline(always)]
+    #[inline]
+    #[target_feature(enable = "f16c")]
     fn set_halves(tile: &mut Tile, halves: &[u16], stride: usize, widen: impl Fn([__m128i; 2]) -> Strip) {
         for (row, halves) in (0..ROWS).zip(halves.chunks(stride)) {
-            for (column, &halves) in tile.columns.iter_mut().zip(halves.as_chunks::<LANES>().0) {
-                column[row] = widen(transmute!(halves));
+            for (column, halves) in tile.columns.iter_mut().zip(halves.as_chunks::<LANES>().0) {
+                // The next tile's rows arrive while this one is summed.
+                _mm_prefetch::<_MM_HINT_T1>(halves.as_ptr().wrapping_add(ROWS * stride).cast());
+                column[row] = widen(transmute!(*halves));
             }
         }
     }
 
     #[target_feature(enable = "avx512f")]
     pub fn set_halves_avx512(tile: &mut Tile, halves: &[u16], stride: usize) {
-        let widen = |eight| _mm512_cvtps_pd(_mm256_cvtph_ps(eight));
-        set_halves(tile, halves, stride, |[low, high]| transmute!([widen(low), widen(high)]));
+        set_halves(tile, halves, stride, |sixteen| {
+            let [low, high]: [__m256; 2] = transmute!(_mm512_cvtph_ps(transmute!(sixteen)));
+            transmute!([_mm512_cvtps_pd(low), _mm512_cvtps_pd(high)])
+        });
     }
 
     #[target_feature(enable = "f16c")]

@@ -46,11 +46,6 @@ impl Bounded {
         row
     }
 
-    pub(super) fn resize(&mut self, length: usize) {
-        self.values.resize(length, 0.0);
-        self.errors.resize(length, 0.0);
-    }
-
     pub(super) fn part(&self, range: Range<usize>) -> Self {
         Self { values: self.values[range.clone()].into(), errors: self.errors[range].into() }
     }
@@ -135,12 +130,10 @@ vectorised! {
         let mean_square = (squares / length) as f32 + epsilon;
         let (scale, mean_square) = (f64::from(1.0 / mean_square.sqrt()), f64::from(mean_square));
         let relative = float::sum_of(&input.values, &input.errors, |value, error| value.abs() * error) / length / mean_square + errors.norm;
-        let mut result = Bounded::zeros(weights.len());
-        for (((value, error), (x, x_error)), &weight) in result.iter_mut().zip(input.iter()).zip(weights) {
-            let factor = scale * f64::from(weight);
-            *value = x * factor;
-            *error = x_error * factor.abs() + value.abs() * relative;
-        }
+        let (mut result, factors) = (Bounded::zeros(0), || weights.iter().map(|&weight| scale * f64::from(weight)));
+        float::append(&mut result.values, input.values.iter().zip(factors()).map(|(x, factor)| x * factor));
+        let terms = input.errors.iter().zip(factors()).zip(&result.values);
+        float::append(&mut result.errors, terms.map(|((error, factor), value)| error * factor.abs() + value.abs() * relative));
         result
     }
 }
@@ -148,8 +141,10 @@ vectorised! {
 vectorised! {
     /// Replaces `gate` with `silu(gate) · up`.
     pub fn swiglu(gate: &mut Bounded, up: &Bounded, errors: Errors) {
-        for ((value, error), (up, up_error)) in gate.iter_mut().zip(up.iter()) {
-            let sigmoid = 1.0 / (1.0 + float::exp(-*value));
+        // In one loop with the rest, the chain of dependent steps would be too long for a CPU to overlap.
+        let mut sigmoids = Vec::new();
+        float::append(&mut sigmoids, gate.values.iter().map(|&value| float::sigmoid(value)));
+        for (((value, error), (up, up_error)), sigmoid) in gate.iter_mut().zip(up.iter()).zip(&sigmoids) {
             let silu = *value * sigmoid;
             // The slope at this point, and half the greatest curvature for what a slope misses.
             let silu_error = ((sigmoid + silu * (1.0 - sigmoid)).abs() + 0.25 * *error) * *error;

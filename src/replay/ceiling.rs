@@ -14,7 +14,7 @@ fn of_product(model: &Description, layer: usize, role: Role, head: usize) -> Vec
     // A normed vector has a mean square below 1. Rounding it to codes in blocks of n adds at most √n/254 of its norm,
     // and a subnormal scale 127 · 2^-25 to each element.
     let growth = if projection.row_scales.is_empty() { 1.125 } else { 1.0625 + root / 254.0 };
-    let weight = float::largest(model.norms[2 * layer].iter().map(|&weight| weight.into()));
+    let weight = largest_weight(&model.norms[2 * layer]);
     let input = root * (growth * weight + 64.0 * U);
     let of_row = |row: usize| {
         let in_codes = |&scale: &f32| f64::from(scale.abs()) * float::power_of_two(WEIGHT_EXPONENT);
@@ -46,30 +46,48 @@ pub fn is_below_ceiling(model: &Description, cache: Cache, layer: usize, head: u
     let (size, (key_words, words)) = (model.shape.head_size, cache.row_words(model.shape.head_size));
     let keys = (cache.keys, 0, of_keys(model, layer, head));
     let values = (cache.values, key_words, of_product(model, layer, Role::V, head));
+    let highest = highest_words(rows, words);
     [keys, values].into_iter().all(|(kind, start, mut limits)| {
         if kind.has_codes() {
             // A rotation or a block's scale can pass the size of one element on to another.
             let whole = float::dot(&limits, &limits).sqrt() + 64.0 * U;
             limits.fill(whole);
         }
+        let rows = if kind.words(size) == size { &highest } else { rows };
         let rows = &rows[start.min(rows.len())..];
         peaks(kind, rows, words, size).into_iter().zip(limits).all(|(peak, limit)| peak <= limit + U)
     })
 }
 
 vectorised! {
+    fn largest_weight(weights: &[f32]) -> f64 {
+        float::largest(weights.iter().map(|&weight| weight.into()))
+    }
+}
+
+vectorised! {
+    /// A row with the largest magnitude in each column of 16-bit floats. Those order as their bits do, with NaN above
+    /// infinity.
+    fn highest_words(rows: &[u16], words: usize) -> Vec<u16> {
+        // Rows are short for a vector loop, so several count as one at first.
+        let [mut several, mut highest] = [8, 1].map(|count| vec![0; count * words]);
+        raise(&mut several, rows);
+        raise(&mut highest, &several);
+        highest
+    }
+}
+
+#[inline(always)]
+fn raise(highest: &mut [u16], rows: &[u16]) {
+    for row in rows.chunks(highest.len()) {
+        highest.iter_mut().zip(row).for_each(|(peak, bits)| *peak = (*peak).max(bits & 0x7fff));
+    }
+}
+
+vectorised! {
     /// The largest magnitude in each column of rows that start `stride` words apart, or NaN.
     fn peaks(kind: CacheType, rows: &[u16], stride: usize, size: usize) -> Vec<f64> {
         let mut peaks = vec![0.0; size];
-        if kind.words(size) == size {
-            // Magnitudes order as their bits do, with NaN above infinity.
-            let mut highest = vec![0; size];
-            for row in rows.chunks(stride) {
-                highest.iter_mut().zip(row).for_each(|(peak, bits)| *peak = (*peak).max(bits & 0x7fff));
-            }
-            kind.widen(&highest, &mut peaks);
-            return peaks;
-        }
         let mut values = vec![0.0; size];
         for row in rows.chunks(stride) {
             kind.widen(row, &mut values);

@@ -56,47 +56,45 @@ impl<'a> Products<'a> {
 
     /// Sets `output` to some rows of the matrices in a role, which follow each other expert after expert.
     pub fn read(&self, role: Role, rows: Range<usize>, output: &mut Bounded) {
-        output.resize(rows.len());
+        output.values.clear();
+        output.errors.clear();
         for (slot, part) in self.parts_of(role).enumerate() {
             let start = slot * part.place.len();
             let (first, last) = (rows.start.max(start), rows.end.min(start + part.place.len()));
             if first < last {
-                let (exact, own) = (&self.exact[part.place.clone()], first - rows.start..last - rows.start);
-                let (values, errors) = (&mut output.values[own.clone()], &mut output.errors[own]);
-                scale(self.model, part, first - start, &exact[first - start..], values, errors);
+                let exact = &self.exact[part.place.clone()][first - start..last - start];
+                append_scaled(self.model, part, first - start, exact, output);
             }
         }
     }
 
     /// All rows of the matrices in a role.
     pub fn all(&self, role: Role) -> Bounded {
-        let rows = self.parts_of(role).map(|part| part.place.len()).sum();
-        let mut output = Bounded::zeros(rows);
-        self.read(role, 0..rows, &mut output);
+        let mut output = Bounded::zeros(0);
+        self.read(role, 0..usize::MAX, &mut output);
         output
     }
 }
 
 vectorised! {
-    /// The products from row `first` on as real numbers, with their bias.
-    fn scale(model: &Description, part: &Part, first: usize, exact: &[i64], values: &mut [f64], errors: &mut [f64]) {
+    /// Appends a matrix's products from row `first` on as real numbers, with their bias.
+    fn append_scaled(model: &Description, part: &Part, first: usize, exact: &[i64], output: &mut Bounded) {
         let (norms, projection) = (&model.info(part.matrix).norms, model.projection(part.matrix));
-        let outputs = values.iter_mut().zip(&mut *errors).zip(exact);
+        let (start, Bounded { values, errors }) = (output.values.len(), output);
+        let (reals, &Part { unit, norm, per_norm, .. }) = (exact.iter().map(|&product| float::from_int(product)), part);
         if projection.row_scales.is_empty() {
-            let unit = float::power_of_two(-WEIGHT_EXPONENT) * part.unit;
-            let of_grid = f64::from(projection.grid_error) * part.norm;
-            for (((value, error), &product), &norm) in outputs.zip(&norms.codes[part.matrix.expert * part.place.len() + first..]) {
-                *value = float::from_int(product) * unit;
-                *error = norms.value(norm) * part.per_norm + of_grid;
-            }
+            let (unit, of_grid) = (float::power_of_two(-WEIGHT_EXPONENT) * unit, f64::from(projection.grid_error) * norm);
+            let codes = &norms.codes[part.matrix.expert * part.place.len() + first..][..exact.len()];
+            float::append(values, reals.map(|product| product * unit));
+            float::append(errors, codes.iter().map(|&code| norms.value(code) * per_norm + of_grid));
         } else {
+            let scales = &projection.row_scales[first..];
+            float::append(values, reals.zip(scales).map(|(product, &scale)| product * unit * f64::from(scale)));
             // Integer sums are exact, so all that errs is their conversion and the two scales.
-            for (((value, error), &product), &scale) in outputs.zip(&projection.row_scales[first..]) {
-                *value = float::from_int(product) * part.unit * f64::from(scale);
-                *error = 8.0 * U * value.abs();
-            }
+            float::append(errors, values[start..].iter().map(|value| 8.0 * U * value.abs()));
         }
-        for ((value, error), &bias) in values.iter_mut().zip(errors).zip(projection.bias.get(first..).unwrap_or_default()) {
+        let bias = projection.bias.get(first..).unwrap_or_default();
+        for ((value, error), &bias) in values[start..].iter_mut().zip(&mut errors[start..]).zip(bias) {
             *value += f64::from(bias);
             *error += 2.0 * U * value.abs();
         }

@@ -2,9 +2,9 @@
 
 use super::record::{self, Blocks, Format};
 use super::{Bounded, Rounding, share};
-use crate::math::float::{self, largest};
 use crate::math::codes::pack_low_bits;
-use crate::math::grid::{Operand, with_block};
+use crate::math::float::{self, largest};
+use crate::math::grid::{Operand, code_sum, with_block};
 use crate::math::vectorised;
 use zerocopy::{IntoBytes, transmute_ref};
 
@@ -60,11 +60,6 @@ impl Step {
     }
 }
 
-#[inline(always)]
-fn total(codes: &[i8]) -> f64 {
-    codes.iter().map(|&code| i32::from(code)).sum::<i32>().into()
-}
-
 /// A matmul's input, as its record gives it.
 pub struct Input {
     /// How the kernel rounded it.
@@ -97,7 +92,7 @@ impl Input {
         let codes: &[i8] = transmute_ref!(blocks.codes);
         let shares = blocks.sums.iter().zip(&blocks.scales).zip(codes.chunks(32)).map(|((&sum, &scale), codes)| {
             let recorded = Step::recorded(blocks.rounding, scale, quantiser);
-            recorded.sum_share(sum, total(codes))
+            recorded.sum_share(sum, code_sum(codes))
         });
         let share = largest(shares);
         Self::of(blocks, codes.to_vec(), share)
@@ -191,7 +186,7 @@ vectorised! {
                 }
                 if let Some(&sum) = record.sums.get(offset / size + block) {
                     let known = if scale == 0.0 { recorded } else { step };
-                    worst = largest([worst, known.sum_share(sum, total(codes))].into_iter());
+                    worst = largest([worst, known.sum_share(sum, code_sum(codes))].into_iter());
                 }
             }
             worst

@@ -1,9 +1,10 @@
 //! The verifier's key: a model's description, a secret vector r, and `rᵀW` for every stack.
 
+use super::freivalds;
 use super::keyfile::{self, Stored};
 use crate::error::{refuse, require};
 use crate::hash::Domain;
-use crate::math::field::{self, P};
+use crate::math::field::P;
 use crate::math::grid::GridInput;
 use crate::model::quant::Fold;
 use crate::model::{Description, Model};
@@ -153,13 +154,10 @@ impl Key {
 }
 
 impl Secret {
-    /// Freivalds' check: wrong products pass with probability 2^-61, and right ones always.
+    /// Whether these are the stack's products.
     pub fn accepts(&self, stack: &Stack, input: &GridInput, products: &[i64]) -> bool {
         let fold = fold_of(stack, self.widest);
         let start = self.starts[stack.index] + stack.matrices[0].expert * fold.length();
-        let part = &self.folds[start + usize::from(input.half_weights) * fold.part_length()..];
-        let (weights, offsets) = part.split_at(input.values.len());
-        let expected = field::dot(weights, &input.values) + field::dot(&offsets[..input.excess.len()], &input.excess);
-        field::in_range(products) && field::dot(&self.r[..stack.rows], products) == expected % P
+        freivalds(&self.r, &self.folds[start + usize::from(input.half_weights) * fold.part_length()..], input, products)
     }
 }

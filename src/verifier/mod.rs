@@ -3,6 +3,7 @@
 mod audit;
 mod chances;
 mod coverage;
+mod freivalds;
 mod key;
 mod keyfile;
 mod layouts;
@@ -12,6 +13,7 @@ mod verdict;
 
 pub use chances::Chances;
 pub use coverage::{Area, ChoiceCoverage, Coverage};
+pub use freivalds::freivalds;
 pub use key::Key;
 pub use verdict::{Check, CheckReport, Code, Outcome, Verdict};
 

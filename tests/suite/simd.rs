@@ -181,6 +181,7 @@ fn draws() {
 fn pinned_functions_are_accurate() {
     for x in (-70_000..70_000).map(|step| f64::from(step) / 100.0) {
         assert!((float::exp(x) / x.exp() - 1.0).abs() < 1e-11, "{x}");
+        assert!((float::sigmoid(x) * (1.0 + (-x).exp()) - 1.0).abs() < 1e-11, "{x}");
     }
     for x in (-20_000..20_000).map(|step| (f64::from(step) + 0.5) / 1000.0).chain([1e-300, 1e300]) {
         assert!((float::tanh(x) / x.tanh() - 1.0).abs() < 1e-10, "{x}");
