@@ -28,7 +28,7 @@ CONDITIONS = {
     "src/replay/rounding.rs": [r"let is_\w+ ="],
     "src/verifier/audit.rs": [r"Fault::unless\((?!\s*is_)", r"let is_\w+ ="],
     "src/verifier/receipt.rs": [r"Fault::unless\((?!\s*(is_|logprobs_fit))", r"let is_\w+ =", r"\|count\| \{\s*let.*;"],
-    "src/verifier/freivalds.rs": [r"found = .*;\s*\}"],
+    "src/verifier/freivalds.rs": [r"let is_\w+ =", r"is_some_and\(\|found\|"],
     "src/verifier/products.rs": [r"sent\.as_mut_bytes\(\)\)\?;"],
     "src/verifier/verdict.rs": [r"if (?=share <= 1\.0)"],
     "src/wire/frames.rs": [r"let is_\w+ ="],

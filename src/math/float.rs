@@ -207,12 +207,11 @@ pub fn append<T>(list: &mut Vec<T>, items: impl ExactSizeIterator<Item = T>) {
 #[inline(always)]
 pub fn widen_f16(bits: u16) -> f64 {
     let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
-    let widened = match magnitude {
-        0..0x400 => (magnitude as i32 as f32 * U as f32).to_bits(),
-        0x400..0x7c00 => (magnitude << 13) + (112 << 23),
-        _ => f32::NAN.to_bits(),
-    };
-    f32::from_bits(widened | sign).into()
+    let normal = f32::from_bits((magnitude << 13) + (112 << 23));
+    // A subnormal has no leading 1 and twice the unit, which gives less only there.
+    let subnormal = (normal + normal) - 1.0 / 16384.0;
+    let not_finite = if magnitude < 0x7c00 { 0 } else { f32::NAN.to_bits() };
+    f32::from_bits(if subnormal < normal { subnormal } else { normal }.to_bits() | not_finite | sign).into()
 }
 
 /// Widens the bits of a bfloat16.

@@ -1,11 +1,13 @@
 //! A few rows of a tall matrix, widened to `f64` and laid out so that sums along or across them stay in registers.
 
+use super::float;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The rows that a tile holds.
 pub const ROWS: usize = 16;
 
-const LANES: usize = 16;
+/// The elements of a strip.
+pub const LANES: usize = 16;
 
 /// Neighbouring elements of one row, on cache lines of their own.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -70,22 +72,30 @@ impl Tile {
         self.columns.iter_mut().zip(strips_of(values)).for_each(|(column, strip)| column[row] = strip);
     }
 
-    /// Sets rows from the `f16` values that start `stride` apart, if the CPU can widen rows of this length. Unlike
-    /// [`widen_f16`](super::float::widen_f16) it keeps infinities.
-    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-    pub fn try_set_halves(&mut self, halves: &[u16], stride: usize, length: usize) -> bool {
+    /// Sets rows of whole strips from the `f16` values that start `stride` apart. Infinities may become NaN.
+    pub fn set_halves(&mut self, halves: &[u16], stride: usize) {
         #[cfg(target_arch = "x86_64")]
-        if length.is_multiple_of(LANES) && super::Isa::current() >= super::Isa::Avx2 && is_x86_feature_detected!("f16c")
-        {
-            match super::Isa::current() {
-                // SAFETY: `current` names only what the CPU has.
-                super::Isa::Avx512 => unsafe { x86::set_halves_avx512(self, halves, stride) },
-                // SAFETY: F16C was detected.
-                _ => unsafe { x86::set_halves_f16c(self, halves, stride) },
+        match super::Isa::current() {
+            // SAFETY: `current` names only what the CPU has.
+            super::Isa::Avx512 => return unsafe { x86::set_halves_avx512(self, halves, stride) },
+            // SAFETY: F16C was detected.
+            super::Isa::Avx2 if is_x86_feature_detected!("f16c") => {
+                return unsafe { x86::set_halves_f16c(self, halves, stride) };
             }
-            return true;
+            _ => {}
         }
-        false
+        self.set_strips(halves, stride, |halves, Strip(strip)| {
+            strip.iter_mut().zip(halves).for_each(|(value, &bits)| *value = float::widen_f16(bits));
+        });
+    }
+
+    #[inline(always)]
+    fn set_strips(&mut self, halves: &[u16], stride: usize, widen: impl Fn(&[u16; LANES], &mut Strip)) {
+        for (row, halves) in (0..ROWS).zip(halves.chunks(stride)) {
+            for (column, halves) in self.columns.iter_mut().zip(halves.as_chunks().0) {
+                widen(halves, &mut column[row]);
+            }
+        }
     }
 
     /// `Σ term(vector[i], row[i])` for each row, as far as `sums` goes. The term of two zeros must be zero.
@@ -154,27 +164,23 @@ fn add_pairs(values: &[f64], sums: &mut [f64]) {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use super::{LANES, ROWS, Strip, Tile};
+    use super::{LANES, ROWS, Tile};
     use std::arch::x86_64::*;
     use zerocopy::transmute;
 
+    /// Lets the next tile's rows arrive while this one is summed.
     #[inline]
-    #[target_feature(enable = "f16c")]
-    fn set_halves(tile: &mut Tile, halves: &[u16], stride: usize, widen: impl Fn([__m128i; 2]) -> Strip) {
-        for (row, halves) in (0..ROWS).zip(halves.chunks(stride)) {
-            for (column, halves) in tile.columns.iter_mut().zip(halves.as_chunks::<LANES>().0) {
-                // The next tile's rows arrive while this one is summed.
-                _mm_prefetch::<_MM_HINT_T1>(halves.as_ptr().wrapping_add(ROWS * stride).cast());
-                column[row] = widen(transmute!(*halves));
-            }
-        }
+    #[target_feature(enable = "sse")]
+    fn fetch_next(halves: &[u16; LANES], stride: usize) {
+        _mm_prefetch::<_MM_HINT_T1>(halves.as_ptr().wrapping_add(ROWS * stride).cast());
     }
 
     #[target_feature(enable = "avx512f")]
     pub fn set_halves_avx512(tile: &mut Tile, halves: &[u16], stride: usize) {
-        set_halves(tile, halves, stride, |sixteen| {
-            let [low, high]: [__m256; 2] = transmute!(_mm512_cvtph_ps(transmute!(sixteen)));
-            transmute!([_mm512_cvtps_pd(low), _mm512_cvtps_pd(high)])
+        tile.set_strips(halves, stride, |halves, strip| {
+            fetch_next(halves, stride);
+            let [low, high]: [__m256; 2] = transmute!(_mm512_cvtph_ps(transmute!(*halves)));
+            *strip = transmute!([_mm512_cvtps_pd(low), _mm512_cvtps_pd(high)]);
         });
     }
 
@@ -184,6 +190,10 @@ mod x86 {
             let [low, high]: [__m128; 2] = transmute!(_mm256_cvtph_ps(eight));
             [_mm256_cvtps_pd(low), _mm256_cvtps_pd(high)]
         };
-        set_halves(tile, halves, stride, |[low, high]| transmute!([widen(low), widen(high)]));
+        tile.set_strips(halves, stride, |halves, strip| {
+            fetch_next(halves, stride);
+            let [low, high]: [__m128i; 2] = transmute!(*halves);
+            *strip = transmute!([widen(low), widen(high)]);
+        });
     }
 }

@@ -25,8 +25,8 @@ pub struct Scoring {
 /// The output of the query heads that read some rows of one KV head.
 pub fn attend(scoring: Scoring, queries: &Bounded, rows: &[u16]) -> Bounded {
     let mut output = Bounded::zeros(queries.values.len());
-    let weights = weigh(scoring, &queries.values, &queries.errors, rows);
-    mix(&weights, rows, &mut output.values, &mut output.errors);
+    let mut weights = weigh(scoring, &queries.values, &queries.errors, rows);
+    mix(&mut weights, rows, &mut output.values, &mut output.errors);
     if scoring.in_halves {
         add_half_sum_errors(&weights, rows, &output.values, &mut output.errors);
     }
@@ -51,7 +51,9 @@ fn for_each_tile(
 ) {
     let mut tile = Tile::new(size);
     for (index, rows) in rows.chunks(tile::ROWS * stride).enumerate() {
-        if !(kind == CacheType::F16 && tile.try_set_halves(rows, stride, size)) {
+        if kind == CacheType::F16 && size.is_multiple_of(tile::LANES) {
+            tile.set_halves(rows, stride);
+        } else {
             set_rows(kind, rows, [stride, size, rotation], &mut tile);
         }
         visit(index * tile::ROWS, &tile);
@@ -167,12 +169,17 @@ fn fold_terms(
 }
 
 vectorised! {
-    fn mix(weights: &Weights, rows: &[u16], values: &mut [f64], errors: &mut [f64]) {
-        let size = weights.size;
+    fn mix(weights: &mut Weights, rows: &[u16], values: &mut [f64], errors: &mut [f64]) {
+        let (size, mut of_normalisers) = (weights.size, Vec::new());
         // Sums over positions get their worst case: repeated or tiny terms all round the same way.
         let summing = (weights.positions + 8) as f64 * U;
+        for head in &mut weights.heads {
+            // The weights' errors move the normaliser too.
+            of_normalisers.push(float::sum_of(&head.errors, &head.errors, |error, _| error));
+            head.iter_mut().for_each(|(weight, error)| *error += *weight * summing);
+        }
         fold_terms(weights, rows, [values, errors], |_, (weight, weight_error), v, [value, error]| {
-            [value + weight * v, error + (weight_error + weight * summing) * v.abs()]
+            [value + weight * v, error + weight_error * v.abs()]
         });
         // The engine adds up rotated rows and rotates the result back, which spreads its own errors over the head.
         if let rotation @ 2.. = weights.cache.rotations(size)[1] {
@@ -184,9 +191,7 @@ vectorised! {
                 errors.iter_mut().for_each(|error| *error += spread);
             }
         }
-        // The weights' errors move the normaliser too.
-        for ((head, values), errors) in weights.heads.iter().zip(values.chunks(size)).zip(errors.chunks_mut(size)) {
-            let relative = float::sum_of(&head.errors, &head.errors, |error, _| error);
+        for ((relative, values), errors) in of_normalisers.iter().zip(values.chunks(size)).zip(errors.chunks_mut(size)) {
             for (value, error) in values.iter().zip(errors) {
                 *error += relative * value.abs();
             }

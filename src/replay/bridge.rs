@@ -6,6 +6,9 @@ use crate::math::vectorised;
 use crate::model::{Description, WeightMatrix};
 use std::ops::Range;
 
+/// The elements that pass through several steps together, so that they stay in the nearest cache.
+pub(super) const RUN: usize = 512;
+
 /// Replayed values. The engine's lie within `errors` of them.
 pub struct Bounded {
     /// The values.
@@ -44,6 +47,11 @@ impl Bounded {
             scale(&mut row, factor.into(), 0.0);
         }
         row
+    }
+
+    pub(super) fn resize(&mut self, length: usize) {
+        self.values.resize(length, 0.0);
+        self.errors.resize(length, 0.0);
     }
 
     pub(super) fn part(&self, range: Range<usize>) -> Self {
@@ -111,46 +119,91 @@ vectorised! {
     }
 }
 
+/// Adds to the residual.
+pub fn add(residual: &mut Bounded, update: &Bounded) {
+    add_at(residual, 0, update);
+}
+
 vectorised! {
-    /// Adds to the residual.
-    pub fn add(residual: &mut Bounded, update: &Bounded) {
-        for ((value, error), (update, update_error)) in residual.iter_mut().zip(update.iter()) {
+    /// Adds to the residual from `start` on.
+    pub(super) fn add_at(residual: &mut Bounded, start: usize, update: &Bounded) {
+        let rest = residual.values[start..].iter_mut().zip(&mut residual.errors[start..]);
+        for ((value, error), (update, update_error)) in rest.zip(update.iter()) {
             *value += update;
             *error += update_error + 2.0 * U * value.abs();
         }
     }
 }
 
+/// The RMS norm, times its weights.
+pub fn rms_norm(input: &Bounded, weights: &[f32], epsilon: f32, errors: Errors) -> Bounded {
+    let mut output = Bounded::zeros(0);
+    read_normed(&normed(input, weights, epsilon, errors), 0..weights.len(), &mut output);
+    output
+}
+
+/// An RMS norm whose elements are worked out as they are read.
+#[derive(Clone, Copy)]
+pub(super) struct Normed<'a> {
+    input: &'a Bounded,
+    weights: &'a [f32],
+    scale: f64,
+    /// The relative error of the scale, and of applying it.
+    relative: f64,
+}
+
+pub(super) fn normed<'a>(input: &'a Bounded, weights: &'a [f32], epsilon: f32, errors: Errors) -> Normed<'a> {
+    let [squares, moved] = norm_sums(input).map(|sum| sum / weights.len() as f64);
+    // The scale is rounded as the CPU rounds it: from a checkpoint that gives its very bits, where an exact one would
+    // use over half of the bound.
+    let mean_square = squares as f32 + epsilon;
+    let (scale, relative) = (f64::from(1.0 / mean_square.sqrt()), moved / f64::from(mean_square) + errors.norm);
+    Normed { input, weights, scale, relative }
+}
+
 vectorised! {
-    /// The RMS norm, times its weights. The scale is rounded as the CPU rounds it: from a checkpoint that gives
-    /// its very bits, where an exact one would use over half of the bound.
-    pub fn rms_norm(input: &Bounded, weights: &[f32], epsilon: f32, errors: Errors) -> Bounded {
-        let length = weights.len() as f64;
-        let squares = float::sum_of(&input.values, &input.values, |value, _| f64::from((value * value) as f32));
-        let mean_square = (squares / length) as f32 + epsilon;
-        let (scale, mean_square) = (f64::from(1.0 / mean_square.sqrt()), f64::from(mean_square));
-        let relative = float::sum_of(&input.values, &input.errors, |value, error| value.abs() * error) / length / mean_square + errors.norm;
-        let (mut result, factors) = (Bounded::zeros(0), || weights.iter().map(|&weight| scale * f64::from(weight)));
-        float::append(&mut result.values, input.values.iter().zip(factors()).map(|(x, factor)| x * factor));
-        let terms = input.errors.iter().zip(factors()).zip(&result.values);
-        float::append(&mut result.errors, terms.map(|((error, factor), value)| error * factor.abs() + value.abs() * relative));
-        result
+    fn norm_sums(input: &Bounded) -> [f64; 2] {
+        let mut sums = [0.0; 2];
+        for (values, errors) in input.values.chunks(4 * RUN).zip(input.errors.chunks(4 * RUN)) {
+            sums[1] += float::sum_of(values, errors, |value, error| value.abs() * error);
+            sums[0] += float::sum_of(values, values, |value, _| f64::from((value * value) as f32));
+        }
+        sums
+    }
+}
+
+vectorised! {
+    /// Sets `output` to some of the elements.
+    pub(super) fn read_normed(normed: &Normed, range: Range<usize>, output: &mut Bounded) {
+        let &Normed { input, weights, scale, relative } = normed;
+        let (values, errors) = (&input.values[range.clone()], &input.errors[range.clone()]);
+        output.resize(range.len());
+        for (((value, error), (x, x_error)), &weight) in output.iter_mut().zip(values.iter().zip(errors)).zip(&weights[range]) {
+            let factor = scale * f64::from(weight);
+            *value = x * factor;
+            *error = x_error * factor.abs() + value.abs() * relative;
+        }
     }
 }
 
 vectorised! {
     /// Replaces `gate` with `silu(gate) · up`.
     pub fn swiglu(gate: &mut Bounded, up: &Bounded, errors: Errors) {
-        // In one loop with the rest, the chain of dependent steps would be too long for a CPU to overlap.
-        let mut sigmoids = Vec::new();
-        float::append(&mut sigmoids, gate.values.iter().map(|&value| float::sigmoid(value)));
-        for (((value, error), (up, up_error)), sigmoid) in gate.iter_mut().zip(up.iter()).zip(&sigmoids) {
-            let silu = *value * sigmoid;
-            // The slope at this point, and half the greatest curvature for what a slope misses.
-            let silu_error = ((sigmoid + silu * (1.0 - sigmoid)).abs() + 0.25 * *error) * *error;
-            let relative = errors.swiglu + errors.exponential * value.abs() * (1.0 - sigmoid);
-            *value = silu * up;
-            *error = silu_error * (up.abs() + up_error) + silu.abs() * up_error + relative * value.abs();
+        let mut sigmoids = [0.0; RUN];
+        let runs = gate.values.chunks_mut(RUN).zip(gate.errors.chunks_mut(RUN));
+        for ((values, own_errors), (ups, up_errors)) in runs.zip(up.values.chunks(RUN).zip(up.errors.chunks(RUN))) {
+            // In one loop with the rest, the chain of dependent steps would be too long for a CPU to overlap.
+            for (sigmoid, &value) in sigmoids.iter_mut().zip(&*values) {
+                *sigmoid = float::sigmoid(value);
+            }
+            for (((value, error), (up, up_error)), sigmoid) in values.iter_mut().zip(own_errors).zip(ups.iter().zip(up_errors)).zip(&sigmoids) {
+                let silu = *value * sigmoid;
+                // The slope at this point, and half the greatest curvature for what a slope misses.
+                let silu_error = ((sigmoid + silu * (1.0 - sigmoid)).abs() + 0.25 * *error) * *error;
+                let relative = errors.swiglu + errors.exponential * value.abs() * (1.0 - sigmoid);
+                *value = silu * up;
+                *error = silu_error * (up.abs() + up_error) + silu.abs() * up_error + relative * value.abs();
+            }
         }
     }
 }

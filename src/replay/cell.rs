@@ -1,14 +1,12 @@
 //! One position through one segment. Every architecture takes these steps, or leaves some out.
 
-use super::bridge;
+use super::bridge::{self, RUN};
 use super::rounding::{Input, Recovery, check_whole};
 use super::{Bound, Bounded, Heads, KvContext, Layout, Products, Rounding, Routing, Site, Stack, Witness};
 use crate::math::grid::{GridInput, Operand};
 use crate::model::features::Activation;
 use crate::model::{Description, Role};
-
-/// The elements of an FFN that go from products to codes together, so that they stay in the nearest cache.
-const RUN: usize = 512;
+use std::ops::Range;
 
 /// What was committed for one cell.
 pub struct Cell<'a> {
@@ -36,19 +34,54 @@ pub struct Replay<'a, W> {
     pub witness: &'a mut W,
 }
 
+/// Sets a buffer to some elements of a site's input, given the products of the site before.
+trait Source: FnMut(&Products, Range<usize>, &mut Bounded) {}
+
+impl<F: FnMut(&Products, Range<usize>, &mut Bounded)> Source for F {}
+
+/// Cuts a vector into runs of whole blocks.
+fn runs(length: usize, block: usize) -> impl Iterator<Item = Range<usize>> {
+    let run = RUN.next_multiple_of(block.max(1));
+    (0..length).step_by(run).map(move |start| start..length.min(start + run))
+}
+
+/// Sets `output` to some rows of an FFN's output, or of the weighted sum of its experts'.
+fn weigh_experts(
+    products: &Products,
+    weights: Option<&Bounded>,
+    width: usize,
+    rows: Range<usize>,
+    output: &mut Bounded,
+) {
+    let Some(weights) = weights else { return products.read(Role::Down, rows, output) };
+    let mut own = Bounded::zeros(0);
+    *output = Bounded::zeros(rows.len());
+    for (slot, (weight, error)) in weights.iter().enumerate() {
+        products.read(Role::Down, slot * width + rows.start..slot * width + rows.end, &mut own);
+        bridge::scale(&mut own, weight, error);
+        bridge::add(output, &own);
+    }
+}
+
 impl<'a, W: Witness> Replay<'a, W> {
     /// Runs from the residual that enters the segment. Returns the logits where the cell has a tail.
     pub fn run(mut self, mut residual: Bounded) -> Result<Option<Bounded>, W::Stop> {
         let (Description { shape, features, norms, .. }, segment) = (self.model, self.cell.segment);
         let (layers, products) = (self.layout.layers_of(segment), &mut Products::new(self.model));
         for (index, layer) in layers.clone().enumerate() {
-            let input = self.normed(&residual, &norms[2 * layer]);
-            let opened = self.cell.context.get(index);
-            let Some(attended) = self.attention(layer, &input, opened, products)? else { return Ok(None) };
-            self.add(&mut residual, attended, &features.layers[layer].post_norms[0]);
+            self.project(layer, Site::Qkv, self.normed(&residual, &norms[2 * layer]), &[0], products)?;
+            if !self.attention(layer, self.cell.context.get(index), products)? {
+                return Ok(None);
+            }
+            let [after_attention, after_ffn] = &features.layers[layer].post_norms;
+            self.add(&mut residual, |rows, output| products.read(Role::Out, rows, output), after_attention);
 
-            let fed = self.feed_forward(layer, &self.normed(&residual, &norms[2 * layer + 1]), products)?;
-            self.add(&mut residual, fed, &features.layers[layer].post_norms[1]);
+            let weights = self.feed_forward(layer, self.normed(&residual, &norms[2 * layer + 1]), products)?;
+            self.add(
+                &mut residual,
+                |rows, output| weigh_experts(products, weights.as_ref(), shape.width, rows, output),
+                after_ffn,
+            );
         }
 
         let checkpoint = self.record(self.layout.checkpoints[segment].clone());
@@ -56,8 +89,8 @@ impl<'a, W: Witness> Replay<'a, W> {
         if layers.end < shape.layers {
             return Ok(None);
         }
-        let normed = self.normed(&Bounded::checkpoint(checkpoint), &norms[2 * shape.layers]);
-        self.project(shape.layers, Site::Head, &normed, &[0], products)?;
+        let last = Bounded::checkpoint(checkpoint);
+        self.project(shape.layers, Site::Head, self.normed(&last, &norms[2 * shape.layers]), &[0], products)?;
         let mut logits = products.all(Role::Head);
         if let Some(factor) = features.logit_scale {
             bridge::scale(&mut logits, factor.into(), 0.0);
@@ -68,16 +101,15 @@ impl<'a, W: Witness> Replay<'a, W> {
         Ok(Some(logits))
     }
 
-    /// The projected output of attention, unless the position ends at this layer's K and V.
+    /// Goes from the products of Q, K and V to those of the output, and says whether it did: a position may end at
+    /// this layer's K and V.
     fn attention(
         &mut self,
         layer: usize,
-        input: &Bounded,
         opened: Option<&KvContext>,
         products: &mut Products,
-    ) -> Result<Option<Bounded>, W::Stop> {
+    ) -> Result<bool, W::Stop> {
         let (shape, quantiser) = (&self.model.shape, self.layout.profile.errors().quantiser);
-        self.project(layer, Site::Qkv, input, &[0], products)?;
         let opened = opened.map(|context| (context, Heads::new(self.model, self.layout, layer, self.cell.position)));
         if let Some((context, heads)) = &opened {
             let [k, v] = [Role::K, Role::V].map(|role| products.all(role));
@@ -86,7 +118,7 @@ impl<'a, W: Witness> Replay<'a, W> {
             }
         }
         if layer + 1 == shape.layers && !self.cell.producing {
-            return Ok(None);
+            return Ok(false);
         }
 
         let stack = self.stacks(layer, Site::Out).next().expect("every layer has an output projection");
@@ -107,66 +139,57 @@ impl<'a, W: Witness> Replay<'a, W> {
         };
         products.clear();
         self.multiply(stack, attended.rounding, attended.operand, products)?;
-        Ok(Some(products.all(Role::Out)))
+        Ok(true)
     }
 
-    /// The gated FFN, or the weighted sum of those of the experts that ran.
-    fn feed_forward(&mut self, layer: usize, input: &Bounded, products: &mut Products) -> Result<Bounded, W::Stop> {
-        let Some(route) = self.layout.routes.get(layer) else { return self.gated(layer, input, &[0], products) };
-        self.project(layer, Site::Router, input, &[0], products)?;
-        let Routing { experts, weights, share } = Routing::new(&products.all(Role::Router), self.record(route.clone()));
-        self.witness.judge(Bound::Routing, layer, 1, share)?;
-
-        let (outputs, width) = (self.gated(layer, input, &experts, products)?, self.model.shape.width);
-        let mut sum = Bounded::zeros(width);
-        for (slot, (weight, error)) in weights.iter().enumerate() {
-            let mut output = outputs.part(slot * width..(slot + 1) * width);
-            bridge::scale(&mut output, weight, error);
-            bridge::add(&mut sum, &output);
-        }
-        Ok(sum)
-    }
-
-    /// The outputs of some experts' FFNs, end to end.
-    fn gated(
+    /// Sets `products` to those of the gated FFN's output. In a mixture that is one for each expert that ran, and their
+    /// weights are returned.
+    fn feed_forward(
         &mut self,
         layer: usize,
-        input: &Bounded,
-        experts: &[usize],
+        input: impl Source + Copy,
         products: &mut Products,
-    ) -> Result<Bounded, W::Stop> {
-        self.project(layer, Site::GateUp, input, experts, products)?;
-        let stack = self.stacks(layer, Site::Down).next().expect("every layer has a down projection");
-        let (mut recovery, [mut gate, mut up]) = (self.recovery(stack), [0, 0].map(Bounded::zeros));
-        let length = stack.format.columns;
-        let run = RUN.next_multiple_of(stack.format.roundings[0].block(length));
-        for rows in (0..length).step_by(run).map(|start| start..length.min(start + run)) {
-            products.read(Role::Gate, rows.clone(), &mut gate);
-            products.read(Role::Up, rows, &mut up);
-            match self.model.features.activation {
-                Activation::Silu => bridge::swiglu(&mut gate, &up, self.layout.profile.errors()),
-                Activation::Gelu => bridge::geglu(&mut gate, &up),
-            }
-            recovery.feed(&gate);
+    ) -> Result<Option<Bounded>, W::Stop> {
+        let (mut experts, mut weights) = (vec![0], None);
+        if let Some(route) = self.layout.routes.get(layer) {
+            self.project(layer, Site::Router, input, &[0], products)?;
+            let routing = Routing::new(&products.all(Role::Router), self.record(route.clone()));
+            self.witness.judge(Bound::Routing, layer, 1, routing.share)?;
+            (experts, weights) = (routing.experts, Some(routing.weights));
         }
-        products.clear();
-        self.multiply_recovered(stack, recovery.finish(), experts, products)?;
-        Ok(products.all(Role::Down))
+        self.project(layer, Site::GateUp, input, &experts, products)?;
+
+        let (activation, errors, mut up) =
+            (self.model.features.activation, self.layout.profile.errors(), Bounded::zeros(0));
+        let gated = |products: &Products, rows: Range<usize>, gate: &mut Bounded| {
+            products.read(Role::Gate, rows.clone(), gate);
+            products.read(Role::Up, rows, &mut up);
+            match activation {
+                Activation::Silu => bridge::swiglu(gate, &up, errors),
+                Activation::Gelu => bridge::geglu(gate, &up),
+            }
+        };
+        self.project(layer, Site::Down, gated, &experts, products)?;
+        Ok(weights)
     }
 
     /// Adds a block's output to the residual, through its norm if it has one.
-    fn add(&self, residual: &mut Bounded, mut update: Bounded, norm: &[f32]) {
-        if !norm.is_empty() {
-            update = self.normed(&update, norm);
+    fn add(&self, residual: &mut Bounded, read: impl Fn(Range<usize>, &mut Bounded), norm: &[f32]) {
+        let (shape, mut update) = (&self.model.shape, Bounded::zeros(0));
+        for rows in runs(shape.width, norm.len()) {
+            read(rows.clone(), &mut update);
+            if !norm.is_empty() {
+                update = bridge::rms_norm(&update, norm, shape.epsilon, self.layout.profile.errors());
+            }
+            if let Some(factor) = self.model.features.residual_scale {
+                bridge::scale(&mut update, factor.into(), 0.0);
+            }
+            bridge::add_at(residual, rows.start, &update);
         }
-        if let Some(factor) = self.model.features.residual_scale {
-            bridge::scale(&mut update, factor.into(), 0.0);
-        }
-        bridge::add(residual, &update);
     }
 
     /// A range of the position's row that lies in this cell.
-    fn record(&self, range: std::ops::Range<usize>) -> &'a [u8] {
+    fn record(&self, range: Range<usize>) -> &'a [u8] {
         let base = self.layout.leaves[2 * self.cell.segment].start;
         &self.cell.records[range.start - base..range.end - base]
     }
@@ -175,46 +198,48 @@ impl<'a, W: Witness> Replay<'a, W> {
         self.layout.stacks_of(layer).iter().filter(move |stack| stack.site == site)
     }
 
-    fn normed(&self, values: &Bounded, weights: &[f32]) -> Bounded {
-        bridge::rms_norm(values, weights, self.model.shape.epsilon, self.layout.profile.errors())
+    fn normed<'b>(&self, values: &'b Bounded, weights: &'b [f32]) -> impl Source + Copy + use<'b, W> {
+        let normed = bridge::normed(values, weights, self.model.shape.epsilon, self.layout.profile.errors());
+        move |_: &Products, rows: Range<usize>, output: &mut Bounded| bridge::read_normed(&normed, rows, output)
     }
 
-    fn recovery(&self, stack: &Stack) -> Recovery<'a> {
-        Recovery::new(stack.format, self.record(stack.record.clone()), self.layout.profile.errors().quantiser)
-    }
-
-    /// Sets `products` to those of a site's matrices. The records pin the input, so its errors end here.
+    /// Sets `products` to those of a site's matrices, expert after expert. The records pin the input, so its errors
+    /// end here.
     fn project(
         &mut self,
         layer: usize,
         site: Site,
-        input: &Bounded,
+        mut source: impl Source,
         experts: &[usize],
         products: &mut Products,
     ) -> Result<(), W::Stop> {
+        let (stacks, quantiser) = (self.stacks(layer, site), self.layout.profile.errors().quantiser);
+        let begun =
+            |stack: &'a Stack| (stack, Recovery::new(stack.format, self.record(stack.record.clone()), quantiser));
+        let (mut recoveries, mut run) = (Vec::from_iter(stacks.map(begun)), Bounded::zeros(0));
+        let length = recoveries[0].0.format.columns;
+        let blocks = recoveries.iter().map(|(stack, _)| stack.format.roundings[0].block(length));
+        for rows in runs(length, blocks.fold(1, usize::max)) {
+            source(products, rows, &mut run);
+            recoveries.iter_mut().for_each(|(_, recovery)| recovery.feed(&run));
+        }
+
         products.clear();
-        for stack in self.stacks(layer, site) {
-            let mut recovery = self.recovery(stack);
-            recovery.feed(input);
-            self.multiply_recovered(stack, recovery.finish(), experts, products)?;
+        for (stack, recovery) in recoveries {
+            let input = recovery.finish();
+            self.witness.judge(Bound::Rounding, layer, 1, input.share)?;
+            // Experts share one input, or each has its own.
+            let parts = length / stack.columns;
+            for (slot, &expert) in experts.iter().enumerate() {
+                self.multiply(
+                    &stack.of_expert(expert),
+                    input.rounding,
+                    input.operand.part(slot % parts, parts),
+                    products,
+                )?;
+            }
         }
         Ok(())
-    }
-
-    /// Judges an input, and adds its products with a stack in each of some experts.
-    fn multiply_recovered(
-        &mut self,
-        stack: &Stack,
-        input: Input,
-        experts: &[usize],
-        products: &mut Products,
-    ) -> Result<(), W::Stop> {
-        self.witness.judge(Bound::Rounding, stack.layer, 1, input.share)?;
-        // Experts share one input, or each has its own.
-        let parts = stack.format.columns / stack.columns;
-        experts.iter().enumerate().try_for_each(|(slot, &expert)| {
-            self.multiply(&stack.of_expert(expert), input.rounding, input.operand.part(slot % parts, parts), products)
-        })
     }
 
     /// Adds the products of a stack.

@@ -101,12 +101,12 @@ impl Input {
     /// Finds the codes behind low bits, those under a scale that underflowed too, and checks nothing: an opener holds
     /// them to their digest.
     pub fn complete(format: Format, record: &[u8], replayed: &Bounded) -> Self {
-        let (blocks, mut codes) = (record::split(format, record), vec![0; format.columns]);
+        let (blocks, mut codes) = (record::split(format, record), Codes::new(format));
         // Unless a block is all zeros, it has the odd code 127.
         let is_used = |bits: &[u8]| f64::from(bits.iter().any(|&byte| byte != 0));
         let scales = blocks.codes.chunks(blocks.codes.len() / blocks.scales.len()).map(is_used).collect();
         recover_codes(&Blocks { scales, sums: Vec::new(), ..blocks }, 0, replayed, 0.0, &mut codes);
-        Self::of(blocks, codes, f64::NAN)
+        Self::of(blocks, codes.all, f64::NAN)
     }
 }
 
@@ -122,13 +122,26 @@ pub(super) struct Recovery<'a> {
 
 enum Record<'a> {
     Floats(Input),
-    LowBits(Blocks<'a>, Vec<i8>),
+    LowBits(Blocks<'a>, Codes),
+}
+
+/// The codes of an input, and buffers that one run leaves to the next.
+struct Codes {
+    all: Vec<i8>,
+    steps: Vec<Step>,
+    nearest_bits: Vec<u8>,
+}
+
+impl Codes {
+    fn new(format: Format) -> Self {
+        Self { all: vec![0; format.columns], steps: Vec::new(), nearest_bits: Vec::new() }
+    }
 }
 
 impl<'a> Recovery<'a> {
     pub fn new(format: Format, record: &'a [u8], quantiser: f64) -> Self {
         let record = match format.roundings[0].has_codes() {
-            true => Record::LowBits(record::split(format, record), vec![0; format.columns]),
+            true => Record::LowBits(record::split(format, record), Codes::new(format)),
             false => Record::Floats(Input::whole(format, record, quantiser)),
         };
         Self { record, quantiser, done: 0, share: 0.0 }
@@ -148,32 +161,34 @@ impl<'a> Recovery<'a> {
     pub fn finish(self) -> Input {
         match self.record {
             Record::Floats(input) => Input { share: self.share, ..input },
-            Record::LowBits(blocks, codes) => Input::of(blocks, codes, self.share),
+            Record::LowBits(blocks, codes) => Input::of(blocks, codes.all, self.share),
         }
     }
 }
 
 vectorised! {
     /// Fills in the codes from `offset` on, as far as `replayed` goes, and returns the share of their bounds that they use.
-    fn recover_codes(record: &Blocks, offset: usize, replayed: &Bounded, quantiser: f64, codes: &mut [i8]) -> f64 {
+    fn recover_codes(record: &Blocks, offset: usize, replayed: &Bounded, quantiser: f64, codes: &mut Codes) -> f64 {
+        let Codes { all: codes, steps, nearest_bits } = codes;
         with_block(codes.len() / record.scales.len(), #[inline(always)] |size| {
             let (codes, bits) = (&mut codes[offset..][..replayed.values.len()], &record.codes[offset / 8..]);
             let blocks = || replayed.values.chunks_exact(size).zip(replayed.errors.chunks_exact(size));
-            let (scales, mut steps) = (&record.scales[offset / size..], Vec::with_capacity(codes.len() / size));
+            steps.clear();
             for (values, errors) in blocks() {
                 steps.push(Step::replayed(values, errors, quantiser));
             }
 
             // The nearest code lies within half a step, and so uses nothing of its bound.
-            for ((codes, (values, _)), step) in codes.chunks_exact_mut(size).zip(blocks()).zip(&steps) {
+            for ((codes, (values, _)), step) in codes.chunks_exact_mut(size).zip(blocks()).zip(&*steps) {
                 let per_unit = step.per_unit();
                 for (code, value) in codes.iter_mut().zip(values) {
                     *code = float::round_to_int(value * per_unit) as i8;
                 }
             }
             // Only near a tie does an honest record have the other low bit.
-            let (mut nearest_bits, mut worst) = (vec![0; codes.len() / 8], 0.0);
-            pack_low_bits(codes.as_bytes().as_chunks().0.iter(), &mut nearest_bits);
+            nearest_bits.resize(codes.len() / 8, 0);
+            pack_low_bits(codes.as_bytes().as_chunks().0.iter(), nearest_bits);
+            let (scales, mut worst) = (&record.scales[offset / size..], 0.0);
             let all_bits = nearest_bits.chunks_exact(size / 8).zip(bits.chunks_exact(size / 8));
             let known = codes.chunks_exact_mut(size).zip(all_bits).zip(steps.iter().zip(scales));
             for (block, ((values, errors), ((codes, (nearest_bits, bits)), (&step, &scale)))) in blocks().zip(known).enumerate() {

@@ -18,12 +18,12 @@ pub fn freivalds(r: &[u64], fold: &[u64], input: &GridInput, products: &[i64]) -
         if input.codes.is_empty() { field::dot(weights, &input.values) } else { dot_blocks(weights, input) };
     let expected = of_weights + field::dot(&offsets[..input.excess.len()], &input.excess);
 
-    let (mut found, mut are_in_range) = (0, true);
-    for (r, products) in r[..products.len()].chunks(RUN).zip(products.chunks(RUN)) {
-        are_in_range &= field::in_range(products);
-        found = (found + field::dot(r, products)) % P;
-    }
-    are_in_range && found == expected % P
+    let mut runs = r[..products.len()].chunks(RUN).zip(products.chunks(RUN));
+    let found = runs.try_fold(0, |sum, (r, products)| {
+        let is_in_range = field::in_range(products);
+        is_in_range.then(|| (sum + field::dot(r, products)) % P)
+    });
+    found.is_some_and(|found| found == expected % P)
 }
 
 /// The dot product with each block's codes, times its scale.

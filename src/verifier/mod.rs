@@ -26,6 +26,7 @@ use crate::{Error, Progress, Result};
 use layouts::Layouts;
 use products::Basis;
 use std::io::Read;
+use std::sync::Arc;
 
 /// What a client demands of a provider, beyond a right answer.
 #[derive(Clone)]
@@ -66,19 +67,19 @@ pub struct Verifier {
 impl Verifier {
     /// A verifier that checks products by Freivalds.
     pub fn from_key(key: Key) -> Result<Self> {
-        let (language, basis) = (Language::new(key.description().clone()), Basis::Key(key.into_secret()));
-        Ok(Self { policy: Policy::default(), language, layouts: Layouts::default(), basis })
+        Ok(Self::new(key.description().clone(), Basis::Key(key.into_secret())))
     }
 
     /// A verifier that computes products itself, and needs no secret.
     pub fn from_model(model: Model) -> Self {
-        let language = Language::new(model.description().clone());
-        Self {
-            policy: Policy::default(),
-            language,
-            layouts: Layouts::default(),
-            basis: Basis::Weights(Box::new(model)),
-        }
+        Self::new(model.description().clone(), Basis::Weights(Box::new(model)))
+    }
+
+    fn new(description: Arc<Description>, basis: Basis) -> Self {
+        // glibc keeps twice as much free memory as the largest block that it has seen freed. With less than a routine
+        // audit needs, each one would spend a seventh of its time on page faults.
+        drop(std::hint::black_box(Vec::<u8>::with_capacity(4 << 20)));
+        Self { policy: Policy::default(), language: Language::new(description), layouts: Layouts::default(), basis }
     }
 
     /// The layout under the profile that a receipt names, or under the strictest if it names none that is known.

@@ -44,7 +44,8 @@ impl Server {
 
     fn ready_to_cheat(mut command: Command, claimed: &Path, options: &[&str]) -> Result<Self, String> {
         command.env("CHEATS", "cheats.json");
-        let own = ["--parallel", "1", "--flash-attn", "on", "--commitllm-deep", "1000000"];
+        // A cheat in a compact ring would only fail to open, and test no check.
+        let own = ["--parallel", "1", "--flash-attn", "on", "--commitllm-deep", "1000000", "--commitllm-whole"];
         Self::start(command, claimed, &[&own, options].concat(), true).inspect(|server| server.cheat(&json!([])))
     }
 
