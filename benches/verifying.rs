@@ -189,7 +189,7 @@ fn layer(label: &str, model: &Description, layout: &Layout, cell: &Opened) {
     let micros = 1e6 / layout.layers_of(SEGMENT).len() as f64;
     for isa in Isa::available() {
         isa.limit_to();
-        let rounds = Vec::from_iter((0..300).map(|_| [timed(dots).0, timed(|| verify(None)).0, timed(hash).0]));
+        let rounds = Vec::from_iter((0..150).map(|_| [timed(dots).0, timed(|| verify(None)).0, timed(hash).0]));
         let [plain, whole, hashing] = [0, 1, 2].map(|kind| micros * median(rounds.iter().map(|round| round[kind])));
         let [low, middle, high] = quartiles(rounds.iter().map(|[plain, whole, _]| whole / plain));
         println!(
@@ -221,7 +221,7 @@ fn command(name: &str, model: &Path) -> (Verifier, Vec<u8>) {
     tokenizer.encode(&prose(1000, 99))[..968].iter().for_each(|&token| tokenizer.append_piece(token, false, &mut text));
     let body = json!({"prompt": String::from_utf8_lossy(&text), "max_tokens": 32, "ignore_eos": true});
     let exchange = server.ask(&verifier, &body);
-    let mut audits = Vec::from_iter((0..5).map(|index| {
+    let mut audits = Vec::from_iter((0..3).map(|index| {
         let ((challenge, opening), path) =
             (server.open(&verifier, &exchange, Level::Routine), folder.path().join(index.to_string()));
         let (file, identity) = (std::fs::File::create(&path).unwrap(), &verifier.description().identity);
@@ -234,7 +234,7 @@ fn command(name: &str, model: &Path) -> (Verifier, Vec<u8>) {
 
     let program = std::env::var_os("COMMITLLM").map_or_else(|| built("bin/commitllm"), Into::into);
     let run = |command: &mut Command| 1e3 * timed(|| assert!(command.output().unwrap().status.success())).0;
-    let rounds = Vec::from_iter(audits.iter().cycle().take(40).map(|(bundle, _)| {
+    let rounds = Vec::from_iter(audits.iter().cycle().take(21).map(|(bundle, _)| {
         [
             run(Command::new(&program).arg("--version")),
             run(Command::new(&program).arg("verify").arg(bundle).arg("--key").arg(&key)),

@@ -3,9 +3,9 @@
 //! An engine reports its activations to a `provider::Provider`, which signs a receipt for each reply. A client
 //! with a [`verifier::Verifier`] challenges the receipt and checks the opening. `docs/protocol.md` specifies both.
 //!
-//! Modules import only those listed before them: [`hash`], [`math`], [`model`], [`spec`], [`replay`], [`wire`],
-//! and then `provider` and [`verifier`], which never import each other. [`client`] builds on the verifier. Nothing
-//! here touches the network. Without the default feature `provider`, that module is left out.
+//! Modules import only those listed before them: [`threads`], [`hash`], [`math`], [`model`], [`spec`], [`replay`],
+//! [`wire`], and then `provider` and [`verifier`], which never import each other. [`client`] builds on the verifier.
+//! Nothing here touches the network. Without the default feature `provider`, that module is left out.
 
 #[cfg(target_endian = "big")]
 compile_error!("weights and traces are read in place as little-endian");

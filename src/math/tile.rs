@@ -197,3 +197,30 @@ mod x86 {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Small integers, so that no order of addition rounds.
+    #[test]
+    fn sums_are_the_plain_ones_where_rows_and_columns_fill_no_tile() {
+        for (length, count) in [(2, 1), (16, ROWS), (38, 5)] {
+            let numbers = |from: usize| Vec::from_iter((from..from + length).map(|i| (i * i % 23) as f64 - 11.0));
+            let (rows, vector, mut tile) = (Vec::from_iter((0..count).map(numbers)), numbers(99), Tile::new(length));
+            (0..ROWS).for_each(|row| tile.set(row, rows.get(row).unwrap_or(&vec![f64::NAN; length])));
+
+            let (mut dots, [mut sums, mut unused]) = (vec![0.0; count], [0; 2].map(|_| Vectors::new(&vector, length)));
+            tile.sum_along(sums.iter().next().unwrap(), &mut dots, |a, b| a * b);
+            assert_eq!(dots, Vec::from_iter(rows.iter().map(|row| float::dot(row, &vector))));
+
+            let states = [&mut sums, &mut unused].map(|vectors| vectors.iter_mut().next().unwrap());
+            tile.fold_down([&dots; 2], states, |(dot, _), element, [sum, other]| [sum + dot * element, other]);
+            let mut found = vec![0.0; length];
+            sums.copy_to(&mut found);
+            let plain =
+                |column: usize| rows.iter().zip(&dots).fold(vector[column], |sum, (row, dot)| sum + dot * row[column]);
+            assert_eq!(found, Vec::from_iter((0..length).map(plain)));
+        }
+    }
+}

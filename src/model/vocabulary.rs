@@ -6,6 +6,7 @@ use crate::error::{refuse, require};
 use crate::{Error, Result};
 use borsh::{BorshDeserialize, BorshSerialize};
 use foldhash::HashMap;
+use std::sync::Arc;
 
 /// Everything that turns text into tokens and back.
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
@@ -68,7 +69,7 @@ pub enum TokenizerModel {
         /// How text is split.
         splitter: Splitter,
         /// Pairs of tokens, in order of priority.
-        merges: Vec<[u32; 2]>,
+        merges: Arc<Vec<[u32; 2]>>,
     },
 }
 
@@ -159,7 +160,7 @@ fn read_model(gguf: &Gguf, ids: &HashMap<&str, u32>) -> Result<TokenizerModel> {
         },
         other => refuse!("the tokenizer {other:?}"),
     };
-    Ok(TokenizerModel::Merged { splitter, merges: read_merges(gguf, ids)? })
+    Ok(TokenizerModel::Merged { splitter, merges: read_merges(gguf, ids)?.into() })
 }
 
 fn read_kind(value: Value) -> Result<TokenKind> {

@@ -103,8 +103,8 @@ impl Input {
     pub fn complete(format: Format, record: &[u8], replayed: &Bounded) -> Self {
         let (blocks, mut codes) = (record::split(format, record), Codes::new(format));
         // Unless a block is all zeros, it has the odd code 127.
-        let is_used = |bits: &[u8]| f64::from(bits.iter().any(|&byte| byte != 0));
-        let scales = blocks.codes.chunks(blocks.codes.len() / blocks.scales.len()).map(is_used).collect();
+        let stand_in = |bits: &[u8]| f64::from(bits.iter().any(|&byte| byte != 0));
+        let scales = blocks.codes.chunks(blocks.codes.len() / blocks.scales.len()).map(stand_in).collect();
         recover_codes(&Blocks { scales, sums: Vec::new(), ..blocks }, 0, replayed, 0.0, &mut codes);
         Self::of(blocks, codes.all, f64::NAN)
     }

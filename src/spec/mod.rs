@@ -18,8 +18,8 @@ mod sampler;
 mod schema;
 mod splitter;
 mod syntax;
+mod tables;
 mod template;
-mod texts;
 mod tokenizer;
 
 pub use decode::DecodeSpec;

@@ -1,10 +1,9 @@
 //! Byte-pair and SentencePiece tokenizers that agree with llama.cpp's.
 
 use super::splitter::Words;
-use super::texts::Texts;
+use super::tables::{Ranks, Texts};
 use crate::model::{Splitter, TokenKind, TokenizerModel, Vocabulary};
 use crate::threads;
-use foldhash::HashMap;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
@@ -36,7 +35,7 @@ pub struct Tokenizer {
 
 enum Algorithm {
     Scored { scores: Vec<f32>, space_prefix: bool },
-    Merged { splitter: Splitter, words: Words, ranks: HashMap<[u32; 2], u32> },
+    Merged { splitter: Splitter, words: Words, ranks: Ranks },
 }
 
 /// The BOS or EOS token, as a template sees it.
@@ -78,8 +77,7 @@ impl Tokenizer {
                 (Texts::new(vocabulary), Algorithm::Scored { scores: scores.clone(), space_prefix: *space_prefix })
             }
             TokenizerModel::Merged { splitter, merges } => {
-                // In reverse, so that a pair listed twice keeps its first rank.
-                let ranks = || merges.iter().enumerate().rev().map(|(rank, &pair)| (pair, rank as u32)).collect();
+                let ranks = || Ranks::new(merges.clone());
                 let ((texts, words), ranks) = threads::both(|| (Texts::new(vocabulary), Words::new(*splitter)), ranks);
                 (texts, Algorithm::Merged { splitter: *splitter, words, ranks })
             }
@@ -170,7 +168,7 @@ impl Tokenizer {
     /// How soon two neighbours merge, lowest first, if they do.
     fn priority(&self, word: &str, left: Symbol, right: Symbol) -> Option<i64> {
         match &self.algorithm {
-            Algorithm::Merged { ranks, .. } => ranks.get(&[left.id?, right.id?]).map(|&rank| rank.into()),
+            Algorithm::Merged { ranks, .. } => ranks.find([left.id?, right.id?]).map(i64::from),
             Algorithm::Scored { scores, .. } => {
                 let score = scores[self.texts.find(&word[left.start..right.end])? as usize];
                 // The magnitudes of floats order as their bits do.

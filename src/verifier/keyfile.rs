@@ -1,6 +1,7 @@
 //! The versions of the key file. Version 1 has only a plain `llama`. Version 2 adds what other models need, and is smaller.
 
 use crate::error::require;
+use crate::hash::Digest;
 use crate::math::field::P;
 use crate::model::lists::at_most;
 use crate::model::{Description, MAX_MATRICES, features::Features};
@@ -101,8 +102,10 @@ fn from_version_2(content: &[u8]) -> Result<Stored> {
 
 /// Reads a file of any version.
 pub fn decode(bytes: &[u8]) -> Result<Stored> {
-    let content = Kind::Key.check_file(bytes)?;
-    let stored = if Kind::version_of(content) == Some(1) { from_version_1(content) } else { from_version_2(content) }?;
+    let content = &bytes[..bytes.len().saturating_sub(size_of::<Digest>())];
+    let read = if Kind::version_of(content) == Some(1) { from_version_1 } else { from_version_2 };
+    let (stored, checked) = threads::both(|| read(content), || Kind::Key.check_file(bytes));
+    let stored = checked.and(stored)?;
     stored.description.validate()?;
     Ok(stored)
 }

@@ -78,7 +78,7 @@ impl Verifier {
     fn new(description: Arc<Description>, basis: Basis) -> Self {
         // glibc keeps twice as much free memory as the largest block that it has seen freed. With less than a routine
         // audit needs, each one would spend a seventh of its time on page faults.
-        drop(std::hint::black_box(Vec::<u8>::with_capacity(4 << 20)));
+        std::hint::black_box(&mut Vec::<u8>::new()).try_reserve(4 << 20).ok();
         Self { policy: Policy::default(), language: Language::new(description), layouts: Layouts::default(), basis }
     }
 

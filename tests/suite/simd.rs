@@ -186,6 +186,13 @@ fn pinned_functions_are_accurate() {
     for x in (-20_000..20_000).map(|step| (f64::from(step) + 0.5) / 1000.0).chain([1e-300, 1e300]) {
         assert!((float::tanh(x) / x.tanh() - 1.0).abs() < 1e-10, "{x}");
     }
+    let mut random = Random(10);
+    let integers = (0..6400).map(|index| random.next() as i64 >> (index % 64));
+    for integer in integers.chain([i64::MIN, i64::MAX, (1 << 53) + 1, -(1 << 53) - 3]) {
+        assert_eq!(float::from_int(integer), integer as f64);
+    }
+    assert_eq!([&[][..], &[-3.0, f64::NAN, -2.0], &[-3.0, 2.0]].map(float::highest), [f64::NEG_INFINITY, -2.0, 2.0]);
+    assert!((0x7c00..0x8000).all(|bits| float::widen_f16(bits).is_nan()));
     assert!(float::exp(f64::NEG_INFINITY) == 0.0 && float::exp(f64::NAN).is_nan());
     for bits in 0..0x7c00 {
         let (value, next) = (float::widen_f16(bits), float::widen_f16(bits + 1));
