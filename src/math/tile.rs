@@ -78,8 +78,8 @@ impl Tile {
         match super::Isa::current() {
             // SAFETY: `current` names only what the CPU has.
             super::Isa::Avx512 => return unsafe { x86::set_halves_avx512(self, halves, stride) },
-            // SAFETY: F16C was detected.
             super::Isa::Avx2 if is_x86_feature_detected!("f16c") => {
+                // SAFETY: F16C was detected.
                 return unsafe { x86::set_halves_f16c(self, halves, stride) };
             }
             _ => {}
