@@ -18,6 +18,15 @@ pub fn round_to_int(value: f64) -> i64 {
     (value + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i64
 }
 
+/// `value as f64`, in a form that vectorises without AVX-512.
+#[inline(always)]
+pub fn from_int(value: i64) -> f64 {
+    // Each half goes into the low bits of a float. Only the last addition rounds.
+    let (biased, high_base, low_base) = (value as u64 ^ 1 << 63, power_of_two(84), power_of_two(52));
+    let high = f64::from_bits(biased >> 32 | high_base.to_bits()) - (high_base + power_of_two(63) + low_base);
+    high + f64::from_bits(biased & 0xffff_ffff | low_base.to_bits())
+}
+
 /// 2^`exponent`, for the exponents of normal numbers.
 #[inline(always)]
 pub fn power_of_two(exponent: i64) -> f64 {
@@ -72,17 +81,34 @@ pub fn larger(value: f64, floor: f64) -> f64 {
     if value < floor { floor } else { value }
 }
 
+/// The r within ±ln √2 and the power of two whose product with e^r is e^`x`, for `x` clamped to ±700.
+#[inline(always)]
+fn reduce_exponent(x: f64) -> (f64, f64) {
+    let above = larger(x, -700.0);
+    let clamped = if above > 700.0 { 700.0 } else { above };
+    let halvings = clamped * std::f64::consts::LOG2_E;
+    (clamped - round(halvings) * std::f64::consts::LN_2, power_of_two(round_to_int(halvings)))
+}
+
+/// 1/(1 + e^−`x`) within a relative 1e-11, for `x` from −700 up. Below that it stays as it is there.
+#[inline(always)]
+pub fn sigmoid(x: f64) -> f64 {
+    // Padé's quotient for e^r shares the one division.
+    let (r, power) = reduce_exponent(x);
+    let (even, odd) = (1680.0 + r * r * (180.0 + r * r), r * (840.0 + 20.0 * (r * r)));
+    let rising = (even + odd) * power;
+    rising / (rising + (even - odd))
+}
+
 /// e^`x` within a relative 1e-11. It is 0 below −700, and stays at e^700 above 700.
 #[inline(always)]
 pub fn exp(x: f64) -> f64 {
-    let clamped = -larger(-larger(x, -700.0), -700.0);
-    let halvings = round(clamped * std::f64::consts::LOG2_E);
-    let r = clamped - halvings * std::f64::consts::LN_2;
+    let (r, power) = reduce_exponent(x);
     let mut series = 1.0 / 362_880.0;
     for factorial in [40_320.0, 5_040.0, 720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
         series = series * r + 1.0 / factorial;
     }
-    if x < -700.0 { 0.0 } else { series * power_of_two(round_to_int(halvings)) }
+    if x < -700.0 { 0.0 } else { series * power }
 }
 
 /// tanh `x` within a relative 1e-10.
@@ -138,29 +164,54 @@ pub fn dot(a: &[f64], b: &[f64]) -> f64 {
 #[inline(always)]
 pub fn largest(values: impl Iterator<Item = f64>) -> f64 {
     // Magnitudes order as their bits do, with NaN above infinity, and an integer maximum vectorises.
-    f64::from_bits(values.fold(0, |most, value| most.max(value.abs().to_bits())))
+    f64::from_bits(values.fold(0, |most, value| most.max(magnitude_bits(value))) as u64)
+}
+
+/// Orders as the magnitude does. It is signed, since AVX2 compares no unsigned integers.
+#[inline(always)]
+fn magnitude_bits(value: f64) -> i64 {
+    value.to_bits() as i64 & i64::MAX
+}
+
+/// The highest of some values that is not NaN, or −∞.
+#[inline(always)]
+pub fn highest(values: &[f64]) -> f64 {
+    // Flipping the magnitudes of negative values orders them all as integers.
+    let flip = |bits: i64| bits ^ (bits >> 63 & i64::MAX);
+    let key = |value: f64| flip(larger(f64::NEG_INFINITY, value).to_bits() as i64);
+    f64::from_bits(flip(values.iter().fold(key(f64::NEG_INFINITY), |most, &value| most.max(key(value)))) as u64)
 }
 
 /// Widens little-endian `f32` values.
 #[inline(always)]
 pub fn widen_f32(bytes: &[u8]) -> Vec<f64> {
-    let mut values = vec![0.0; bytes.len() / 4];
-    for (value, bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
-        *value = f32::from_le_bytes(*bytes).into();
-    }
+    let mut values = Vec::new();
+    append(&mut values, bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes).into()));
     values
+}
+
+/// [`Vec::extend`], in a loop that is always inlined and so vectorises with its caller.
+#[inline(always)]
+pub fn append<T>(list: &mut Vec<T>, items: impl ExactSizeIterator<Item = T>) {
+    list.reserve(items.len());
+    let mut length = list.len();
+    for (place, item) in list.spare_capacity_mut().iter_mut().zip(items) {
+        place.write(item);
+        length += 1;
+    }
+    // SAFETY: the loop has written every element up to there.
+    unsafe { list.set_len(length) }
 }
 
 /// Widens the bits of an `f16`. Infinities become NaN.
 #[inline(always)]
 pub fn widen_f16(bits: u16) -> f64 {
     let (sign, magnitude) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff));
-    let widened = match magnitude {
-        0..0x400 => (magnitude as i32 as f32 * U as f32).to_bits(),
-        0x400..0x7c00 => (magnitude << 13) + (112 << 23),
-        _ => f32::NAN.to_bits(),
-    };
-    f32::from_bits(widened | sign).into()
+    let normal = f32::from_bits((magnitude << 13) + (112 << 23));
+    // A subnormal has no leading 1 and twice the unit, which gives less only there.
+    let subnormal = (normal + normal) - 1.0 / 16384.0;
+    let not_finite = if magnitude < 0x7c00 { 0 } else { f32::NAN.to_bits() };
+    f32::from_bits(if subnormal < normal { subnormal } else { normal }.to_bits() | not_finite | sign).into()
 }
 
 /// Widens the bits of a bfloat16.

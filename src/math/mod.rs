@@ -13,6 +13,7 @@ pub mod float;
 pub mod grid;
 pub mod reals;
 mod simd;
+pub(crate) mod tile;
 pub(crate) mod vector;
 
 pub use simd::Isa;

@@ -1,11 +1,12 @@
 //! One position through one segment. Every architecture takes these steps, or leaves some out.
 
-use super::bridge;
-use super::rounding::{Input, check_whole};
-use super::{Bound, Bounded, Heads, KvContext, Layout, Rounding, Routing, Site, Stack, Witness};
+use super::bridge::{self, RUN};
+use super::rounding::{Input, Recovery, check_whole};
+use super::{Bound, Bounded, Heads, KvContext, Layout, Products, Rounding, Routing, Site, Stack, Witness};
 use crate::math::grid::{GridInput, Operand};
-use crate::model::Description;
 use crate::model::features::Activation;
+use crate::model::{Description, Role};
+use std::ops::Range;
 
 /// What was committed for one cell.
 pub struct Cell<'a> {
@@ -33,18 +34,54 @@ pub struct Replay<'a, W> {
     pub witness: &'a mut W,
 }
 
+/// Sets a buffer to some elements of a site's input, given the products of the site before.
+trait Source: FnMut(&Products, Range<usize>, &mut Bounded) {}
+
+impl<F: FnMut(&Products, Range<usize>, &mut Bounded)> Source for F {}
+
+/// Cuts a vector into runs of whole blocks.
+fn runs(length: usize, block: usize) -> impl Iterator<Item = Range<usize>> {
+    let run = RUN.next_multiple_of(block.max(1));
+    (0..length).step_by(run).map(move |start| start..length.min(start + run))
+}
+
+/// Sets `output` to some rows of an FFN's output, or of the weighted sum of its experts'.
+fn weigh_experts(
+    products: &Products,
+    weights: Option<&Bounded>,
+    width: usize,
+    rows: Range<usize>,
+    output: &mut Bounded,
+) {
+    let Some(weights) = weights else { return products.read(Role::Down, rows, output) };
+    let mut own = Bounded::zeros(0);
+    *output = Bounded::zeros(rows.len());
+    for (slot, (weight, error)) in weights.iter().enumerate() {
+        products.read(Role::Down, slot * width + rows.start..slot * width + rows.end, &mut own);
+        bridge::scale(&mut own, weight, error);
+        bridge::add(output, &own);
+    }
+}
+
 impl<'a, W: Witness> Replay<'a, W> {
     /// Runs from the residual that enters the segment. Returns the logits where the cell has a tail.
     pub fn run(mut self, mut residual: Bounded) -> Result<Option<Bounded>, W::Stop> {
         let (Description { shape, features, norms, .. }, segment) = (self.model, self.cell.segment);
-        let layers = self.layout.layers_of(segment);
+        let (layers, products) = (self.layout.layers_of(segment), &mut Products::new(self.model));
         for (index, layer) in layers.clone().enumerate() {
-            let input = self.normed(&residual, &norms[2 * layer]);
-            let Some(attended) = self.attention(layer, &input, self.cell.context.get(index))? else { return Ok(None) };
-            self.add(&mut residual, attended, &features.layers[layer].post_norms[0]);
+            self.project(layer, Site::Qkv, self.normed(&residual, &norms[2 * layer]), &[0], products)?;
+            if !self.attention(layer, self.cell.context.get(index), products)? {
+                return Ok(None);
+            }
+            let [after_attention, after_ffn] = &features.layers[layer].post_norms;
+            self.add(&mut residual, |rows, output| products.read(Role::Out, rows, output), after_attention);
 
-            let fed = self.feed_forward(layer, &self.normed(&residual, &norms[2 * layer + 1]))?;
-            self.add(&mut residual, fed, &features.layers[layer].post_norms[1]);
+            let weights = self.feed_forward(layer, self.normed(&residual, &norms[2 * layer + 1]), products)?;
+            self.add(
+                &mut residual,
+                |rows, output| weigh_experts(products, weights.as_ref(), shape.width, rows, output),
+                after_ffn,
+            );
         }
 
         let checkpoint = self.record(self.layout.checkpoints[segment].clone());
@@ -52,8 +89,9 @@ impl<'a, W: Witness> Replay<'a, W> {
         if layers.end < shape.layers {
             return Ok(None);
         }
-        let normed = self.normed(&Bounded::checkpoint(checkpoint), &norms[2 * shape.layers]);
-        let [mut logits] = self.project(shape.layers, Site::Head, &normed, &[0])?;
+        let last = Bounded::checkpoint(checkpoint);
+        self.project(shape.layers, Site::Head, self.normed(&last, &norms[2 * shape.layers]), &[0], products)?;
+        let mut logits = products.all(Role::Head);
         if let Some(factor) = features.logit_scale {
             bridge::scale(&mut logits, factor.into(), 0.0);
         }
@@ -63,82 +101,95 @@ impl<'a, W: Witness> Replay<'a, W> {
         Ok(Some(logits))
     }
 
-    /// The projected output of attention, unless the position ends at this layer's K and V.
+    /// Goes from the products of Q, K and V to those of the output, and says whether it did: a position may end at
+    /// this layer's K and V.
     fn attention(
         &mut self,
         layer: usize,
-        input: &Bounded,
         opened: Option<&KvContext>,
-    ) -> Result<Option<Bounded>, W::Stop> {
+        products: &mut Products,
+    ) -> Result<bool, W::Stop> {
         let (shape, quantiser) = (&self.model.shape, self.layout.profile.errors().quantiser);
-        let [q, k, v] = self.project(layer, Site::Qkv, input, &[0])?;
         let opened = opened.map(|context| (context, Heads::new(self.model, self.layout, layer, self.cell.position)));
         if let Some((context, heads)) = &opened {
+            let [k, v] = [Role::K, Role::V].map(|role| products.all(role));
             for (head, rows) in context.heads.clone().zip(&context.rows) {
                 self.witness.judge(Bound::Kv, layer, 1, heads.share_of_row(&k, &v, head, rows))?;
             }
         }
         if layer + 1 == shape.layers && !self.cell.producing {
-            return Ok(None);
+            return Ok(false);
         }
 
         let stack = self.stacks(layer, Site::Out).next().expect("every layer has an output projection");
         let record = self.record(stack.record.clone());
-        if stack.format.has_low_bits() {
-            let (context, heads) = opened.expect("a compact layout is replayed with every head");
-            let attended = Input::complete(stack.format, record, &heads.attend(&q, context));
-            return Ok(self.multiply(stack, attended.rounding, attended.operand)?.pop());
-        }
-        let attended = Input::whole(stack.format, record, quantiser);
-        if let Some((context, heads)) = opened {
-            let start = context.heads.start * (shape.heads / shape.kv_heads) * shape.head_size;
-            let share = check_whole(&attended, start, &heads.attend(&q, context), quantiser);
-            self.witness.judge(Bound::Attention, layer, context.heads.len(), share)?;
-        }
-        self.witness.judge(Bound::Rounding, layer, 0, attended.share)?;
-        Ok(self.multiply(stack, attended.rounding, attended.operand)?.pop())
+        let replayed = opened.map(|(context, heads)| (&context.heads, heads.attend(&products.all(Role::Q), context)));
+        let attended = if stack.format.has_low_bits() {
+            let (_, replayed) = replayed.expect("a compact layout is replayed with every head");
+            Input::complete(stack.format, record, &replayed)
+        } else {
+            let attended = Input::whole(stack.format, record, quantiser);
+            if let Some((heads, replayed)) = replayed {
+                let start = heads.start * (shape.heads / shape.kv_heads) * shape.head_size;
+                let share = check_whole(&attended, start, &replayed, quantiser);
+                self.witness.judge(Bound::Attention, layer, heads.len(), share)?;
+            }
+            self.witness.judge(Bound::Rounding, layer, 0, attended.share)?;
+            attended
+        };
+        products.clear();
+        self.multiply(stack, attended.rounding, attended.operand, products)?;
+        Ok(true)
     }
 
-    /// The gated FFN, or the weighted sum of those of the experts that ran.
-    fn feed_forward(&mut self, layer: usize, input: &Bounded) -> Result<Bounded, W::Stop> {
-        let Some(route) = self.layout.routes.get(layer) else { return self.gated(layer, input, &[0]) };
-        let [logits] = self.project(layer, Site::Router, input, &[0])?;
-        let Routing { experts, weights, share } = Routing::new(&logits, self.record(route.clone()));
-        self.witness.judge(Bound::Routing, layer, 1, share)?;
-
-        let (outputs, width) = (self.gated(layer, input, &experts)?, self.model.shape.width);
-        let mut sum = Bounded::zeros(width);
-        for (slot, (weight, error)) in weights.iter().enumerate() {
-            let mut output = outputs.part(slot * width..(slot + 1) * width);
-            bridge::scale(&mut output, weight, error);
-            bridge::add(&mut sum, &output);
+    /// Sets `products` to those of the gated FFN's output. In a mixture that is one for each expert that ran, and their
+    /// weights are returned.
+    fn feed_forward(
+        &mut self,
+        layer: usize,
+        input: impl Source + Copy,
+        products: &mut Products,
+    ) -> Result<Option<Bounded>, W::Stop> {
+        let (mut experts, mut weights) = (vec![0], None);
+        if let Some(route) = self.layout.routes.get(layer) {
+            self.project(layer, Site::Router, input, &[0], products)?;
+            let routing = Routing::new(&products.all(Role::Router), self.record(route.clone()));
+            self.witness.judge(Bound::Routing, layer, 1, routing.share)?;
+            (experts, weights) = (routing.experts, Some(routing.weights));
         }
-        Ok(sum)
-    }
+        self.project(layer, Site::GateUp, input, &experts, products)?;
 
-    /// The outputs of some experts' FFNs, end to end.
-    fn gated(&mut self, layer: usize, input: &Bounded, experts: &[usize]) -> Result<Bounded, W::Stop> {
-        let [mut gate, up] = self.project(layer, Site::GateUp, input, experts)?;
-        match self.model.features.activation {
-            Activation::Silu => bridge::swiglu(&mut gate, &up, self.layout.profile.errors()),
-            Activation::Gelu => bridge::geglu(&mut gate, &up),
-        }
-        self.project(layer, Site::Down, &gate, experts).map(|[down]| down)
+        let (activation, errors, mut up) =
+            (self.model.features.activation, self.layout.profile.errors(), Bounded::zeros(0));
+        let gated = |products: &Products, rows: Range<usize>, gate: &mut Bounded| {
+            products.read(Role::Gate, rows.clone(), gate);
+            products.read(Role::Up, rows, &mut up);
+            match activation {
+                Activation::Silu => bridge::swiglu(gate, &up, errors),
+                Activation::Gelu => bridge::geglu(gate, &up),
+            }
+        };
+        self.project(layer, Site::Down, gated, &experts, products)?;
+        Ok(weights)
     }
 
     /// Adds a block's output to the residual, through its norm if it has one.
-    fn add(&self, residual: &mut Bounded, mut update: Bounded, norm: &[f32]) {
-        if !norm.is_empty() {
-            update = self.normed(&update, norm);
+    fn add(&self, residual: &mut Bounded, read: impl Fn(Range<usize>, &mut Bounded), norm: &[f32]) {
+        let (shape, mut update) = (&self.model.shape, Bounded::zeros(0));
+        for rows in runs(shape.width, norm.len()) {
+            read(rows.clone(), &mut update);
+            if !norm.is_empty() {
+                update = bridge::rms_norm(&update, norm, shape.epsilon, self.layout.profile.errors());
+            }
+            if let Some(factor) = self.model.features.residual_scale {
+                bridge::scale(&mut update, factor.into(), 0.0);
+            }
+            bridge::add_at(residual, rows.start, &update);
         }
-        if let Some(factor) = self.model.features.residual_scale {
-            bridge::scale(&mut update, factor.into(), 0.0);
-        }
-        bridge::add(residual, &update);
     }
 
     /// A range of the position's row that lies in this cell.
-    fn record(&self, range: std::ops::Range<usize>) -> &'a [u8] {
+    fn record(&self, range: Range<usize>) -> &'a [u8] {
         let base = self.layout.leaves[2 * self.cell.segment].start;
         &self.cell.records[range.start - base..range.end - base]
     }
@@ -147,51 +198,64 @@ impl<'a, W: Witness> Replay<'a, W> {
         self.layout.stacks_of(layer).iter().filter(move |stack| stack.site == site)
     }
 
-    fn normed(&self, values: &Bounded, weights: &[f32]) -> Bounded {
-        bridge::rms_norm(values, weights, self.model.shape.epsilon, self.layout.profile.errors())
+    fn normed<'b>(&self, values: &'b Bounded, weights: &'b [f32]) -> impl Source + Copy + use<'b, W> {
+        let normed = bridge::normed(values, weights, self.model.shape.epsilon, self.layout.profile.errors());
+        move |_: &Products, rows: Range<usize>, output: &mut Bounded| bridge::read_normed(&normed, rows, output)
     }
 
-    /// The outputs of a site's matrices, expert after expert. The records pin the input, so its errors end here.
-    fn project<const N: usize>(
+    /// Sets `products` to those of a site's matrices, expert after expert. The records pin the input, so its errors
+    /// end here.
+    fn project(
         &mut self,
         layer: usize,
         site: Site,
-        input: &Bounded,
+        mut source: impl Source,
         experts: &[usize],
-    ) -> Result<[Bounded; N], W::Stop> {
-        let mut outputs = std::array::from_fn(|_| Vec::new());
-        for stack in self.stacks(layer, site) {
-            let record = self.record(stack.record.clone());
-            let input = Input::recover(stack.format, record, input, self.layout.profile.errors().quantiser);
+        products: &mut Products,
+    ) -> Result<(), W::Stop> {
+        let (stacks, quantiser) = (self.stacks(layer, site), self.layout.profile.errors().quantiser);
+        let begun =
+            |stack: &'a Stack| (stack, Recovery::new(stack.format, self.record(stack.record.clone()), quantiser));
+        let (mut recoveries, mut run) = (Vec::from_iter(stacks.map(begun)), Bounded::zeros(0));
+        let length = recoveries[0].0.format.columns;
+        let blocks = recoveries.iter().map(|(stack, _)| stack.format.roundings[0].block(length));
+        for rows in runs(length, blocks.fold(1, usize::max)) {
+            source(products, rows, &mut run);
+            recoveries.iter_mut().for_each(|(_, recovery)| recovery.feed(&run));
+        }
+
+        products.clear();
+        for (stack, recovery) in recoveries {
+            let input = recovery.finish();
             self.witness.judge(Bound::Rounding, layer, 1, input.share)?;
             // Experts share one input, or each has its own.
-            let parts = stack.format.columns / stack.columns;
+            let parts = length / stack.columns;
             for (slot, &expert) in experts.iter().enumerate() {
-                let products =
-                    self.multiply(&stack.of_expert(expert), input.rounding, input.operand.part(slot % parts, parts))?;
-                for (matrix, output) in stack.matrices.iter().zip(products) {
-                    outputs[matrix.role as usize - site.roles()[0] as usize].push(output);
-                }
+                self.multiply(
+                    &stack.of_expert(expert),
+                    input.rounding,
+                    input.operand.part(slot % parts, parts),
+                    products,
+                )?;
             }
         }
-        Ok(outputs.map(Bounded::from_iter))
+        Ok(())
     }
 
-    /// The output of each matrix of a stack.
-    fn multiply(&mut self, stack: &Stack, rounding: Rounding, operand: Operand) -> Result<Vec<Bounded>, W::Stop> {
-        let input = GridInput::new(operand, stack.weight_bits);
+    /// Adds the products of a stack.
+    fn multiply(
+        &mut self,
+        stack: &Stack,
+        rounding: Rounding,
+        operand: Operand,
+        products: &mut Products,
+    ) -> Result<(), W::Stop> {
+        let on_grid = if self.witness.reads_values() { GridInput::new } else { GridInput::in_blocks };
+        let input = on_grid(operand, stack.weight_bits);
         if !input.norm.is_finite() {
             self.witness.judge(Bound::Rounding, stack.layer, 1, f64::NAN)?;
         }
-        let mut products = vec![0; stack.rows];
-        self.witness.multiply(stack, &input, &mut products)?;
-
-        let (relative, mut rest) = (self.layout.profile.product_error(rounding, stack.columns), &products[..]);
-        let outputs = stack.matrices.iter().map(|&matrix| {
-            let own;
-            (own, rest) = rest.split_at(self.model.shape.size_of(matrix.role).0);
-            bridge::scale_products(self.model, matrix, own, &input, relative)
-        });
-        Ok(outputs.collect())
+        let relative = self.layout.profile.product_error(rounding, stack.columns);
+        self.witness.multiply(stack, &input, products.push(stack, &input, relative))
     }
 }

@@ -11,6 +11,7 @@ mod cell;
 mod experts;
 mod heads;
 mod layout;
+mod products;
 mod profile;
 mod record;
 mod rope;
@@ -24,6 +25,7 @@ pub use cell::{Cell, Replay};
 pub use experts::Routing;
 pub use heads::{Heads, KvContext};
 pub use layout::{Layout, PAGE_POSITIONS, Setup, Site, Stack};
+pub use products::Products;
 pub use profile::{Errors, Profile};
 pub use record::{Format, Rounding};
 pub use rope::check_system_rope;
@@ -51,6 +53,11 @@ pub enum Bound {
 pub trait Witness {
     /// What ends a replay early.
     type Stop;
+
+    /// Whether it wants an input's `values` beside its codes.
+    fn reads_values(&self) -> bool {
+        true
+    }
 
     /// Fills `products` with the exact product of a stack and its input.
     fn multiply(&mut self, stack: &Stack, input: &GridInput, products: &mut [i64]) -> Result<(), Self::Stop>;

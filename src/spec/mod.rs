@@ -18,6 +18,7 @@ mod sampler;
 mod schema;
 mod splitter;
 mod syntax;
+mod tables;
 mod template;
 mod tokenizer;
 
