@@ -1,5 +1,4 @@
 //! `make bench`: one layer against its bare Freivalds check, and `commitllm verify` from start to exit.
-//! `COMMITLLM` names another build of the command.
 
 #[path = "../tests/support/mod.rs"]
 mod support;
@@ -138,15 +137,11 @@ struct Checker<'a> {
 impl Witness for Checker<'_> {
     type Stop = Infallible;
 
-    fn reads_values(&self) -> bool {
-        self.inputs.is_some()
-    }
-
     fn multiply(&mut self, _: &Stack, input: &GridInput, products: &mut [i64]) -> Result<(), Infallible> {
         let (fold, sent) = self.stacks.next().unwrap();
         products.copy_from_slice(sent);
         assert!(!verifier::freivalds(self.r, fold, input, products));
-        self.inputs.iter_mut().for_each(|inputs| inputs.push(input.values.clone()));
+        self.inputs.iter_mut().for_each(|inputs| inputs.push(elements_of(input)));
         Ok(())
     }
 
@@ -232,7 +227,7 @@ fn command(name: &str, model: &Path) -> (Verifier, Vec<u8>) {
     }));
     drop(server);
 
-    let program = std::env::var_os("COMMITLLM").map_or_else(|| built("bin/commitllm"), Into::into);
+    let program = built("bin/commitllm");
     let run = |command: &mut Command| 1e3 * timed(|| assert!(command.output().unwrap().status.success())).0;
     let rounds = Vec::from_iter(audits.iter().cycle().take(21).map(|(bundle, _)| {
         [

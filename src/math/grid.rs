@@ -53,19 +53,19 @@ impl Operand {
 /// An [`Operand`] on its grid.
 #[derive(Default)]
 pub struct GridInput {
-    /// The elements, in multiples of `unit`. Beside codes, only [`Self::new`] gives them.
+    /// The elements, in multiples of `unit`, if the operand has no codes.
     pub values: Vec<i64>,
     /// The codes, if the operand has any.
     pub codes: Vec<i8>,
-    /// The scale of each block of codes, in the units of `values`.
+    /// The scale of each block of codes, in multiples of `unit`.
     pub scales: Vec<i64>,
-    /// For each block that has a sum, how far that lies above its elements', in the units of `values`.
+    /// For each block that has a sum, how far that lies above its elements', in multiples of `unit`.
     pub excess: Vec<i64>,
     /// As in [`Operand::Blocks`].
     pub half_weights: bool,
     /// The step of the grid.
     pub unit: f64,
-    /// The operand's Euclidean norm. If that is not finite, the values are all zero.
+    /// The operand's Euclidean norm. If that is not finite, the elements are all zero.
     pub norm: f64,
     /// The norm of what the grid changed.
     pub error: f64,
@@ -74,12 +74,6 @@ pub struct GridInput {
 impl GridInput {
     /// Takes the finest grid that suits weight rows whose integer norms are below 2^`weight_bits`.
     pub fn new(operand: Operand, weight_bits: i64) -> Self {
-        let input = Self::in_blocks(operand, weight_bits);
-        if input.codes.is_empty() { input } else { Self { values: expand(&input.codes, &input.scales), ..input } }
-    }
-
-    /// The same without `values` where there are codes, which say as much in an eighth of the room.
-    pub fn in_blocks(operand: Operand, weight_bits: i64) -> Self {
         match operand {
             Operand::Float(values) => {
                 let snapped = snap(&values, &vec![1.0; values.len()], weight_bits);
@@ -148,17 +142,5 @@ vectorised! {
             input.error = float::sum_of(scales, squares, |scale, square| moved(scale) * moved(scale) * square).sqrt();
         }
         input
-    }
-}
-
-vectorised! {
-    fn expand(codes: &[i8], scales: &[i64]) -> Vec<i64> {
-        let mut values = Vec::with_capacity(codes.len());
-        with_block(codes.len() / scales.len(), #[inline(always)] |size| {
-            for (codes, &scale) in codes.chunks_exact(size).zip(scales) {
-                float::append(&mut values, codes.iter().map(|&code| scale * i64::from(code)));
-            }
-        });
-        values
     }
 }

@@ -85,10 +85,6 @@ impl Witness for Opener<'_> {
         Ok(())
     }
 
-    fn reads_values(&self) -> bool {
-        false
-    }
-
     fn judge(&mut self, _: Bound, _: usize, _: usize, _: f64) -> Result<(), Infallible> {
         Ok(())
     }

@@ -250,8 +250,7 @@ impl<'a, W: Witness> Replay<'a, W> {
         operand: Operand,
         products: &mut Products,
     ) -> Result<(), W::Stop> {
-        let on_grid = if self.witness.reads_values() { GridInput::new } else { GridInput::in_blocks };
-        let input = on_grid(operand, stack.weight_bits);
+        let input = GridInput::new(operand, stack.weight_bits);
         if !input.norm.is_finite() {
             self.witness.judge(Bound::Rounding, stack.layer, 1, f64::NAN)?;
         }

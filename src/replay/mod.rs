@@ -54,11 +54,6 @@ pub trait Witness {
     /// What ends a replay early.
     type Stop;
 
-    /// Whether it wants an input's `values` beside its codes.
-    fn reads_values(&self) -> bool {
-        true
-    }
-
     /// Fills `products` with the exact product of a stack and its input.
     fn multiply(&mut self, stack: &Stack, input: &GridInput, products: &mut [i64]) -> Result<(), Self::Stop>;
 

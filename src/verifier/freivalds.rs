@@ -10,8 +10,7 @@ const RUN: usize = 2048;
 /// A fold's element is cut here into two factors that a 32-bit multiplier takes.
 const LOW_BITS: u32 = 31;
 
-/// Whether `r·products ≡ fold·input`, with as much of r and of `fold` as those need. An input that has codes needs no
-/// `values`.
+/// Whether `r·products ≡ fold·input`, with as much of r and of `fold` as those need.
 pub fn freivalds(r: &[u64], fold: &[u64], input: &GridInput, products: &[i64]) -> bool {
     let (weights, offsets) = fold.split_at(input.codes.len().max(input.values.len()));
     let of_weights =

@@ -36,10 +36,6 @@ pub(super) struct Judge<'a, R> {
 impl<R: Read> Witness for Judge<'_, R> {
     type Stop = Fault;
 
-    fn reads_values(&self) -> bool {
-        matches!(self.basis, Basis::Weights(_))
-    }
-
     fn multiply(&mut self, stack: &Stack, input: &GridInput, products: &mut [i64]) -> Result<(), Fault> {
         let holds = match self.basis {
             Basis::Key(secret) => {

@@ -100,7 +100,7 @@ fn exact_products_of(model: &Model) {
             let (input, mut products) =
                 (GridInput::new(operand, stack.weight_bits), vec![0; weights.bytes.len() / weights.row_bytes()]);
             weights.multiply(&input, &mut products);
-            (input.values, products)
+            (elements_of(&input), products)
         });
         assert!(field::in_range(&products));
         weights.for_each_row(|row, weights| {
@@ -157,7 +157,8 @@ fn assert_multiplies_and_folds(matrix: WeightMatrix, rows: &[Vec<i64>], input: &
         matrix.multiply(input, &mut products);
         products
     });
-    let elements = || input.values.iter().chain(&input.excess);
+    let values = elements_of(input);
+    let elements = || values.iter().chain(&input.excess);
     let plain = |row: &Vec<i64>| row.iter().zip(elements()).fold(0, |sum, (w, x)| w.wrapping_mul(*x).wrapping_add(sum));
     assert!(rows.iter().map(plain).eq(products), "{:?} × {}", matrix.kind, matrix.columns);
 

@@ -1,6 +1,7 @@
 //! Requests and seeded text.
 
 use super::built;
+use commitllm::math::grid::GridInput;
 use commitllm::spec::Language;
 use serde_json::{Value, json};
 
@@ -114,4 +115,11 @@ pub fn tools(strict: bool) -> Value {
         json!({"type": "object", "properties": {"city": city}, "required": ["city"], "additionalProperties": false});
     let tool = |(name, description)| json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters, "strict": strict}});
     [("get_weather", "Today's weather in a city"), ("get_time", "The time in a city")].map(tool).into_iter().collect()
+}
+
+/// An input's elements on its grid, whether it has codes or not.
+pub fn elements_of(input: &GridInput) -> Vec<i64> {
+    let scale = |index: usize| input.scales[index * input.scales.len() / input.codes.len()];
+    let of_codes = input.codes.iter().enumerate().map(|(index, &code)| scale(index) * i64::from(code));
+    of_codes.chain(input.values.iter().copied()).collect()
 }
