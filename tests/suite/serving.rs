@@ -217,7 +217,7 @@ fn a_reply_that_the_servers_context_ends_verifies_only_where_the_client_allows_i
 fn a_full_ring_turns_requests_away_until_a_window_ends() {
     let (verifier, server) = (
         verifier(&smollm2("q8_0")),
-        Server::traced(&smollm2("q8_0"), &["--commitllm-ring", "16", "--commitllm-window", "30"]),
+        Server::traced(&smollm2("q8_0"), &["--commitllm-ring", "12", "--commitllm-window", "30"]),
     );
     let body = |token: u32| json!({"prompt": vec![token; 150], "max_tokens": 2});
     let first = server.ask(&verifier, &body(500));

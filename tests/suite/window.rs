@@ -10,7 +10,7 @@ use std::io::Read;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::process::Command;
 
-/// Its ring has 18 pages of 32 positions.
+/// Its ring has 21 pages of 32 positions.
 fn small_ring(options: &[&str]) -> (Verifier, Server) {
     let model = synthetic("tiny-q8_0");
     (
@@ -72,7 +72,7 @@ fn a_full_ring_answers_503_until_a_client_releases_its_receipt() {
     let (verifier, server) = small_ring(&[]);
     let first = server.ask(&verifier, &body(500, 400, 2));
     for settings in
-        [json!({}), json!({"stream": true}), json!({"prompt": [5], "n": 4, "max_tokens": 64, "stream": true})]
+        [json!({}), json!({"stream": true}), json!({"prompt": [5], "n": 4, "max_tokens": 96, "stream": true})]
     {
         let request = prepared(&verifier, &merged(body(501, 400, 2), settings));
         let response = agent().post(server.url.clone() + path_of(Route::Completion)).send(&request).unwrap();
