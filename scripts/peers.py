@@ -35,10 +35,10 @@ def panels(measured: dict[str, float]) -> dict[str, list[Bar]]:
             Bar("CommitLLM paper, before finalising", 12, QUOTED),
             Bar("INVAR, exact mode", 200, QUOTED),
         ],
-        "Verifying 1,000 positions, ms": [
-            ours("verify", "libcommitllm, routine"),
+        "Verifying a response, ms": [
+            ours("verify", "libcommitllm, routine, 1,000 positions"),
             Bar("CommitLLM code, full", 2200, QUOTED),
-            Bar("TOPLOC, Token-DiFR: a prefill", measured["recompute"], BASELINE),
+            Bar("TOPLOC, Token-DiFR: their prefill", measured["recompute"], BASELINE),
         ],
         "What the verifier holds, MB": [
             ours("key"),
